@@ -1,0 +1,3 @@
+fn main() {
+    println!("gpuaas {}", env!("CARGO_PKG_VERSION"));
+}

@@ -1,0 +1,1 @@
+//! A node agent, controller and CLI for GPU clouds.

@@ -1,0 +1,5 @@
+//! Real Debian hosts on one machine.
+
+mod image;
+
+pub use image::image;

@@ -9,8 +9,13 @@ pub trait Checked {
     /// Runs it with its output on ours.
     fn run(&mut self) -> Result<()>;
 
-    /// Returns its standard output, less the final newlines. A failure quotes all that it wrote.
-    fn read(&mut self) -> Result<String>;
+    /// Returns its standard output. A failure quotes all that it wrote.
+    fn read_exactly(&mut self) -> Result<String>;
+
+    /// The same, less the final newlines.
+    fn read(&mut self) -> Result<String> {
+        Ok(self.read_exactly()?.trim_end_matches('\n').to_owned())
+    }
 }
 
 impl Checked for Command {
@@ -20,11 +25,11 @@ impl Checked for Command {
         Ok(())
     }
 
-    fn read(&mut self) -> Result<String> {
+    fn read_exactly(&mut self) -> Result<String> {
         let output = self.output().with_context(|| format!("cannot start `{}`", line(self)))?;
         let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
         ensure!(output.status.success(), "`{}` failed ({})\n{stdout}{stderr}", line(self), output.status);
-        Ok(stdout.trim_end_matches('\n').to_owned())
+        Ok(stdout.into_owned())
     }
 }
 

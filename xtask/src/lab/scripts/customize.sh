@@ -58,7 +58,7 @@ END
 # Container engines start when their socket is first used.
 systemctl disable docker.service containerd.service docker-registry.service \
     podman.service podman-auto-update.service podman-auto-update.timer \
-    podman-clean-transient.service podman-restart.service
+    podman-clean-transient.service podman-restart.service netavark-dhcp-proxy.service
 systemctl enable docker.socket podman.socket lab-www.socket
 
 # Timers would take dpkg's lock in the middle of a test, and the kernel and its disks are the host's.

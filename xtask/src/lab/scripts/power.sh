@@ -1,0 +1,15 @@
+#!/bin/sh
+# Keeps one machine running, across its reboots, until it is powered off or killed.
+# Starts in the machine's folder, with the settings of `Machine::power_on` in the environment.
+set -u
+
+# What systemd-nspawn exits with when the machine asks for a reboot.
+REBOOT=133
+
+status=$REBOOT
+while [ "$status" -eq "$REBOOT" ]; do
+    # New namespaces each time, or the last boot's bridges and firewall rules would still be there.
+    unshare --mount --net sh ./boot.sh
+    status=$?
+    find "$CGROUP/boot" -depth -type d -delete
+done

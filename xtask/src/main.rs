@@ -1,5 +1,13 @@
 //! The project's chores, run as `cargo xtask`.
 
-fn main() -> anyhow::Result<()> {
-    xtask::cli::run()
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    match xtask::cli::run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }

@@ -35,7 +35,7 @@ impl Claim {
         let folder = folder(name)?;
         let _registry = lock_registry()?;
         remove_if_abandoned(name)?;
-        ensure!(!folder.exists(), "the lab `{name}` is already up");
+        ensure!(!folder.exists(), "the lab `{name}` is already up; `cargo xtask lab down` removes it");
         fs::create_dir(folder)?;
         Self::try_take(name)?.context("another process took the new lab")
     }

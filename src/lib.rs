@@ -1,1 +1,6 @@
-//! A node agent, controller and CLI for GPU clouds.
+//! A node agent, controller and CLI for GPU clouds. `docs/architecture.md` is the map.
+//!
+//! The three programs' entry points are all that is public. Other software talks to them over gRPC.
+
+mod base;
+mod protocol;

@@ -3,4 +3,5 @@
 //! The three programs' entry points are all that is public. Other software talks to them over gRPC.
 
 mod base;
+mod catalog;
 mod protocol;

@@ -4,4 +4,7 @@
 
 mod base;
 mod catalog;
+mod handlers;
+mod host;
 mod protocol;
+mod state;

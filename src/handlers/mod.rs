@@ -1,0 +1,98 @@
+//! What each task changes on the host: observe, plan, apply, verify.
+
+mod context;
+mod node;
+mod trust;
+mod users;
+
+use std::convert::Infallible;
+use std::fmt::Display;
+
+pub use context::{Context, Node, Policy, Reporter};
+
+use crate::catalog::Task;
+use crate::protocol::{Failure, fail};
+
+/// A handler converges from any half-done state, because after a crash it runs again from the top.
+pub trait Handler: Task {
+    /// Such as "create user ana": streamed as progress, and listed in `changes`.
+    type Step: Display;
+    /// Whether the steps after a failed one still run. The task fails all the same.
+    const PERSEVERES: bool = false;
+
+    /// Only reads.
+    async fn plan(&self, cx: &Context) -> Result<Vec<Self::Step>, Failure>;
+
+    /// Writes in the ledger what the steps will make. It runs in one transaction, straight after the last
+    /// `await` of the plan, so it is the place to refuse what another task may have claimed meanwhile.
+    fn reserve(&self, _steps: &[Self::Step], _cx: &Context) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    async fn apply(&self, step: Self::Step, cx: &Context) -> Result<(), Failure>;
+
+    /// Reads the host back, and settles the ledger.
+    async fn verify(&self, cx: &Context) -> Result<Self::Output, Failure>;
+}
+
+/// A task that changes nothing.
+trait Query: Task {
+    async fn answer(&self, cx: &Context) -> Result<Self::Output, Failure>;
+}
+
+impl<Q: Query> Handler for Q {
+    type Step = Infallible;
+
+    async fn plan(&self, _: &Context) -> Result<Vec<Infallible>, Failure> {
+        Ok(Vec::new())
+    }
+
+    async fn apply(&self, step: Infallible, _: &Context) -> Result<(), Failure> {
+        match step {}
+    }
+
+    async fn verify(&self, cx: &Context) -> Result<Self::Output, Failure> {
+        self.answer(cx).await
+    }
+}
+
+/// Takes a task through its phases. A dry run stops after the plan, with no output.
+pub async fn conduct<T: Handler>(task: &T, cx: &Context) -> Result<Option<T::Output>, Failure> {
+    let precedence = task.precedence();
+    cx.state().check_precedence(&precedence, cx.issued)?;
+    let steps = task.plan(cx).await?;
+    let reserve = || task.reserve(&steps, cx).and_then(|()| Ok(cx.state().mark(&precedence, cx.issued)?));
+    if cx.dry_run {
+        cx.state().rehearse(reserve)?;
+        cx.would_do(&steps);
+        return Ok(None);
+    }
+    cx.state().atomically(reserve)?;
+    cx.proceed_with(&steps);
+
+    let mut first_failure = None;
+    for step in steps {
+        cx.begin(&step)?;
+        match task.apply(step, cx).await {
+            Ok(()) => cx.complete(),
+            Err(failure) if T::PERSEVERES => {
+                cx.abandon(&failure);
+                first_failure.get_or_insert(failure);
+            }
+            Err(failure) => return Err(failure),
+        }
+    }
+    match first_failure {
+        Some(failure) => Err(failure),
+        None => task.verify(cx).await.map(Some),
+    }
+}
+
+/// The usual verification: a fresh plan has nothing left in it.
+fn expect_nothing_left(steps: &[impl Display]) -> Result<(), Failure> {
+    if steps.is_empty() {
+        return Ok(());
+    }
+    let left: Vec<_> = steps.iter().map(ToString::to_string).collect();
+    fail!(VerificationFailed, "the steps ran, but the host still needs this: {}", left.join("; "))
+}

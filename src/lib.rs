@@ -2,8 +2,10 @@
 //!
 //! The three programs' entry points are all that is public. Other software talks to them over gRPC.
 
+mod agent;
 mod base;
 mod catalog;
+mod controller;
 mod handlers;
 mod host;
 mod protocol;

@@ -5,8 +5,14 @@
 mod agent;
 mod base;
 mod catalog;
+mod cli;
+mod client;
 mod controller;
 mod handlers;
 mod host;
 mod protocol;
 mod state;
+
+pub use agent::main as agent_main;
+pub use cli::main as cli_main;
+pub use controller::main as controller_main;

@@ -1,3 +1,3 @@
-fn main() {
-    println!("gpuaas {}", env!("CARGO_PKG_VERSION"));
+fn main() -> std::process::ExitCode {
+    gpuaas::cli_main(option_env!("GPUAAS_BUILD_VERSION").unwrap_or(env!("CARGO_PKG_VERSION")))
 }

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    gpuaas::controller_main(option_env!("GPUAAS_BUILD_VERSION").unwrap_or(env!("CARGO_PKG_VERSION")))
+}

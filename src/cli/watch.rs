@@ -50,7 +50,7 @@ pub async fn watch(
         Update::Offline { node } => tell(format!("{node} is offline; waiting for it")),
         Update::Ended(report) => {
             bar.inc(1);
-            show(&report);
+            show(report);
         }
     });
     let finished = tokio::select! {

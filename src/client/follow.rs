@@ -31,7 +31,7 @@ pub enum Update<'a> {
         node: &'a str,
     },
     /// The last that will be heard of a task here. It is not final if its node stayed away.
-    Ended(Report),
+    Ended(&'a Report),
 }
 
 struct Followed {
@@ -83,7 +83,7 @@ impl Client {
                     }
                     Some(Body::Finished(record)) => {
                         let Some(followed) = open.remove(&record.task_id) else { continue };
-                        on(Update::Ended(Report::of_record(&followed.submitted.task, &record, pins)));
+                        on(Update::Ended(&Report::of_record(&followed.submitted.task, &record, pins)));
                     }
                     None if last_look.elapsed() > LOOK_AT_NODES_EVERY => {
                         last_look = Instant::now();
@@ -108,7 +108,7 @@ impl Client {
                     on(Update::Offline { node: &report.node });
                 }
                 (false, Some(since)) if since.elapsed() > OFFLINE_PATIENCE => {
-                    on(Update::Ended(Report { status: Outcome::Sent, ..report.clone() }));
+                    on(Update::Ended(&Report { status: Outcome::Sent, ..report.clone() }));
                     return false;
                 }
                 (false, Some(_)) => {}

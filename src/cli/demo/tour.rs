@@ -113,8 +113,8 @@ impl Tour<'_> {
         let mut error = None;
         let show = |update: Update<'_>| {
             if let Update::Ended(report) = update {
-                say(&watch::render(&report));
-                error = report.error;
+                say(&watch::render(report));
+                error.clone_from(&report.error);
             }
         };
         client.follow(placed, &client.pins()?, show).await?;

@@ -206,7 +206,8 @@ mod tests {
 
     #[test]
     fn only_what_differs_is_planned() {
-        let rows: [(fn(&mut Observed), &[&str]); 6] = [
+        type Change = fn(&mut Observed);
+        let rows: [(Change, &[&str]); 6] = [
             (|_| {}, &[]),
             (|have| have.sudo = Rule::Altered, &["grant sudo to ana"]),
             (|have| have.open = false, &["unlock the account ana"]),

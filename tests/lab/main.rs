@@ -1,0 +1,3 @@
+//! The packages on real hosts with systemd. `docs/lab.md` says how to run these.
+
+mod support;

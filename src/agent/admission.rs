@@ -122,13 +122,9 @@ impl Gate {
         let open = |sealed: &str| {
             sealing::open(&self.sealing_key, &binding, sealed).map_err(|error| error.to_string())
         };
-        let timeout = match task.timeout_seconds {
-            0 => registration.timeout,
-            seconds => Duration::from_secs(seconds.into()),
-        };
         Ok(Prepared {
             work: (registration.parse)(&task.params_json, &open)?,
-            timeout,
+            timeout: registration.timeout,
             changes_trust: registration.changes_trust,
         })
     }

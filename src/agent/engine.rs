@@ -26,8 +26,8 @@ use crate::state;
 
 /// Deliveries that may be on their way or waiting to be journaled.
 const CREDIT: usize = 32;
-/// How long running tasks get to finish when the agent is told to stop. The rest run again at the next start.
-const STOP_GRACE: Duration = Duration::from_secs(5);
+/// A stop waits no longer than this, even for a task that cannot write its result.
+const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 /// An accepted task that has no result yet.
 struct Live {
@@ -46,15 +46,14 @@ pub struct Engine {
     changing_trust: HashSet<String>,
     scheduler: Scheduler,
     runs: JoinSet<String>,
-    running: HashSet<String>,
 }
 
 impl Engine {
     /// Picks up the tasks that the last agent left unfinished.
     pub fn resume(shared: Rc<Shared>, link_log: LinkLog) -> Result<Self, state::Error> {
-        let (inbox, live, changing_trust, scheduler, runs, running) = Default::default();
+        let (inbox, live, changing_trust, scheduler, runs) = Default::default();
         let mut engine =
-            Self { shared: shared.clone(), link_log, inbox, live, changing_trust, scheduler, runs, running };
+            Self { shared: shared.clone(), link_log, inbox, live, changing_trust, scheduler, runs };
         for task_id in shared.node.state.unfinished_ids()? {
             let signed = shared.node.state.unfinished(&task_id)?.task;
             let prepared = shared.gate.recall(&signed).and_then(|task| shared.gate.prepare(&task));
@@ -79,16 +78,8 @@ impl Engine {
                 () = &mut stop => break,
             }
         }
-        let finish = async {
-            while let Some(ended) = self.runs.join_next().await {
-                self.retire(ended);
-            }
-        };
-        let _ = timeout(STOP_GRACE, finish).await;
-        self.runs.shutdown().await;
-        for task_id in &self.running {
-            self.shared.node.state.count_attempt(task_id, -1).unwrap_or_else(|error| log_fault(&error));
-        }
+        self.shared.stopping.cancel();
+        let _ = timeout(STOP_LIMIT, self.runs.join_all()).await;
     }
 
     fn on(&mut self, event: Event) -> Result<(), state::Error> {
@@ -96,6 +87,7 @@ impl Engine {
         let Shared { node, outbox, .. } = &*shared;
         match event {
             Event::Connected(uplink) => {
+                node.connected.set(true);
                 self.link_log.record(Ok(()));
                 self.inbox.clear();
                 outbox.attach(Some(uplink));
@@ -103,6 +95,7 @@ impl Engine {
                 node.state.unacknowledged_ids()?.into_iter().for_each(|id| outbox.push(Item::ResultOf(id)));
             }
             Event::Disconnected(cause) => {
+                node.connected.set(false);
                 self.link_log.record(Err(cause));
                 outbox.attach(None);
             }
@@ -112,7 +105,10 @@ impl Engine {
             Event::Delivered(delivery) if self.inbox.len() < CREDIT => self.inbox.push_back(delivery),
             Event::Delivered(_) => tracing::warn!("dropped a task that the controller had no credit for"),
             Event::Cancelled(cancel) => self.cancel(&cancel)?,
-            Event::Acknowledged(task_id) => node.state.acknowledge(&task_id)?,
+            Event::Acknowledged(task_id) => {
+                node.state.acknowledge(&task_id)?;
+                node.acknowledged.notify_one();
+            }
         }
         Ok(())
     }
@@ -228,7 +224,6 @@ impl Engine {
         for task_id in self.scheduler.start() {
             let Some(Live { cancel, span, .. }) = self.live.get(&task_id) else { continue };
             let (shared, cancel) = (self.shared.clone(), cancel.clone());
-            self.running.insert(task_id.clone());
             let run = async move {
                 execution::execute(shared, &task_id, cancel).await;
                 task_id
@@ -242,7 +237,6 @@ impl Engine {
         let task_id = ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
         self.scheduler.remove(&task_id);
         self.live.remove(&task_id);
-        self.running.remove(&task_id);
         self.changing_trust.remove(&task_id);
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use prost::Message;
 use serde::Serialize;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::admission::Gate;
@@ -16,10 +17,12 @@ use crate::handlers::{Context, Node, Reporter};
 use crate::host::progress;
 use crate::protocol::wire::progress::Kind;
 use crate::protocol::wire::{Progress, Signed, Status, Task, TaskResult};
-use crate::protocol::{Digest, Failure, fail, limits};
+use crate::protocol::{Code, Digest, Failure, fail, limits};
 use crate::state::{self, Unfinished};
 
 const MOST_CRASHES: u32 = 3;
+/// How long a task gets to finish when the agent is told to stop. After that it runs again at the next start.
+const STOP_GRACE: Duration = Duration::from_secs(5);
 pub const JOURNAL_RETRY: Duration = Duration::from_secs(1);
 
 /// What every run shares.
@@ -27,6 +30,7 @@ pub struct Shared {
     pub node: Rc<Node>,
     pub gate: Gate,
     pub outbox: Outbox,
+    pub stopping: CancellationToken,
 }
 
 pub async fn execute(shared: Rc<Shared>, task_id: &str, cancel: CancellationToken) {
@@ -37,7 +41,7 @@ pub async fn execute(shared: Rc<Shared>, task_id: &str, cancel: CancellationToke
     let cx = Context::new(shared.node.clone(), &task, notes, report.clone());
 
     let attempt = async {
-        if attempts >= MOST_CRASHES {
+        if attempts >= MOST_CRASHES && !cx.is_handed_over() {
             fail!(
                 Interrupted,
                 "the agent stopped {MOST_CRASHES} times while running this task, and gave it up"
@@ -52,17 +56,30 @@ pub async fn execute(shared: Rc<Shared>, task_id: &str, cancel: CancellationToke
         persist(|| state.count_attempt(task_id, 1)).await;
         let work =
             progress::capture(Rc::new(move |line| report(Kind::Output, line)), prepared.work.conduct(&cx));
+        let timeout = cx.timeout(prepared.timeout);
+        let interruption = async {
+            let failure = tokio::select! {
+                () = cancel.cancelled() => Code::Cancelled.with("the task was cancelled"),
+                () = sleep(timeout) => Code::Timeout.with(format!("the task did not finish within {}", show_duration(timeout))),
+            };
+            if cx.is_handed_over() { std::future::pending().await } else { failure }
+        };
         // Dropping the work ends every process that it started.
         tokio::select! {
             biased;
-            () = cancel.cancelled() => fail!(Cancelled, "the task was cancelled"),
+            failure = interruption => Err(failure),
             outcome = work => outcome,
-            () = tokio::time::sleep(prepared.timeout) => {
-                fail!(Timeout, "the task did not finish within {}", show_duration(prepared.timeout))
-            }
         }
     };
-    let outcome = attempt.await;
+    let agent_stops = async {
+        shared.stopping.cancelled().await;
+        sleep(if cx.is_handed_over() { Duration::ZERO } else { STOP_GRACE }).await;
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = attempt => outcome,
+        () = agent_stops => return drop(state.count_attempt(task_id, -1)),
+    };
     let result = shared.gate.conclude(task_id, signed.digest(), cx.account(outcome.is_ok()), outcome);
     persist(|| state.finish(task_id, &result)).await;
     shared.outbox.push(Item::ResultOf(task_id.into()));
@@ -75,7 +92,7 @@ async fn persist<T>(operation: impl Fn() -> Result<T, state::Error>) -> T {
             Ok(value) => return value,
             Err(error) => tracing::error!("{}; trying again", with_causes(&error)),
         }
-        tokio::time::sleep(JOURNAL_RETRY).await;
+        sleep(JOURNAL_RETRY).await;
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod admission;
 mod backoff;
+mod doctor;
 mod engine;
 mod enroll;
 mod execution;
@@ -14,6 +15,7 @@ mod scheduler;
 mod service;
 mod settings;
 mod status;
+mod updater;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -54,8 +56,23 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Check that this host has what tasks need, and say how to mend what it lacks. Exits with 1 on a problem
+    Doctor {
+        #[command(flatten)]
+        settings: Settings,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     #[command(hide = true)]
     Manual { folder: PathBuf },
+}
+
+/// How the agent starts copies of itself.
+#[derive(Parser)]
+enum Internal {
+    Job { name: String },
+    Updater { work: updater::Work, state_folder: PathBuf },
 }
 
 pub fn main(version: &'static str) -> ExitCode {
@@ -63,16 +80,20 @@ pub fn main(version: &'static str) -> ExitCode {
 }
 
 fn run(version: &'static str) -> anyhow::Result<ExitCode> {
-    // Jobs are frequent and need no settings.
-    if let [_, word, job] = &std::env::args_os().collect::<Vec<_>>()[..]
-        && word == "job"
-    {
-        isolated::serve(&job.to_string_lossy())?;
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+    // These two read no settings, so a broken settings file cannot stop a rollback.
+    if std::env::args_os().nth(1).is_some_and(|word| word == "job" || word == "updater") {
+        match Internal::parse() {
+            Internal::Job { name } => isolated::serve(&name)?,
+            Internal::Updater { work, state_folder } => {
+                runtime()?.block_on(updater::run(work, &state_folder))?
+            }
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let definition = Arguments::command().version(version);
     let command = Arguments::from_arg_matches(&settings::parse(definition.clone())?)?.command;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = runtime()?;
     match command {
         Command::Enroll { settings, new_identity } => {
             runtime.block_on(enroll::command(&settings, new_identity))?
@@ -81,6 +102,7 @@ fn run(version: &'static str) -> anyhow::Result<ExitCode> {
             tokio::task::LocalSet::new().block_on(&runtime, service::run(settings, version))?
         }
         Command::Status { settings, json } => return status::command(&settings, json, version),
+        Command::Doctor { settings, json } => return runtime.block_on(doctor::command(&settings, json)),
         Command::Manual { folder } => process::write_manual(definition, &folder)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -20,10 +20,10 @@ use super::identity::{Enrollment, Identity, Stored};
 use super::link;
 use super::outbox::Outbox;
 use super::renewal::Renewal;
-use super::settings::Settings;
+use super::settings::{self, Settings};
 use super::status::LinkLog;
 use crate::base::{file, process};
-use crate::handlers::Node;
+use crate::handlers::{self, Node};
 use crate::protocol::wire::Hello;
 use crate::state::State;
 
@@ -60,10 +60,22 @@ pub async fn run(settings: Settings, version: &'static str) -> anyhow::Result<()
         Hello { agent_version: version.into(), task_types: gate.registry.task_types() },
     )?;
 
-    let node = Rc::new(Node { state, policy: settings.policy(), version });
-    let shared = Rc::new(Shared { node, gate, outbox: Outbox::default() });
+    let node = Rc::new(Node {
+        id: gate.node_id.clone(),
+        version,
+        state,
+        policy: settings.policy(),
+        state_folder: std::path::absolute(folder)?,
+        settings_file: settings::file_path(),
+        credential_file: folder.join(Enrollment::FILE),
+        connected: false.into(),
+        acknowledged: Notify::new(),
+    });
+    let shared =
+        Rc::new(Shared { node: node.clone(), gate, outbox: Outbox::default(), stopping: Default::default() });
     let engine = Engine::resume(shared.clone(), link_log)?;
     spawn_local(async move { shared.outbox.send_forever(&shared.node.state).await });
+    spawn_local(async move { handlers::uninstall_once_reported(&node).await });
     engine.run(events, stop).await;
     tracing::info!("stopped");
     Ok(())

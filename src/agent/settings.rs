@@ -1,12 +1,11 @@
 //! The agent's settings: flags, the environment, and a file that holds the same variables.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::{Arg, ArgMatches, Args, Command};
 
-use crate::base::{file, text};
+use crate::base::{file, text, variables};
 use crate::catalog::values::{AbsolutePath, Username};
 use crate::handlers::Policy;
 use crate::protocol::dial::Address;
@@ -62,7 +61,10 @@ pub fn file_path() -> PathBuf {
 /// Parses the command line, with the file's values as its defaults.
 pub fn parse(definition: Command) -> anyhow::Result<ArgMatches> {
     let path = file_path();
-    let read = || parse_file(&file::if_exists(text::read_file(&path))?.unwrap_or_default());
+    let read = || {
+        variables::parse(&file::if_exists(text::read_file(&path))?.unwrap_or_default())
+            .map_err(anyhow::Error::msg)
+    };
     let values = read().with_context(|| format!("cannot read {}", path.display()));
     // Parsing comes before the complaint, so that --help works for those who cannot read the file.
     let defaults = values.as_ref().cloned().unwrap_or_default();
@@ -82,40 +84,4 @@ pub fn parse(definition: Command) -> anyhow::Result<ArgMatches> {
         eprintln!("warning: {}: {name} is not a setting{nearest}", path.display());
     }
     Ok(matches)
-}
-
-/// `NAME=VALUE` lines, as a shell or systemd would take them. The last of a name wins.
-fn parse_file(content: &str) -> anyhow::Result<BTreeMap<String, String>> {
-    let mut values = BTreeMap::new();
-    for (index, line) in content.lines().map(text::trim).enumerate() {
-        if line.is_empty() || line.starts_with(['#', ';']) {
-            continue;
-        }
-        let Some((name, value)) = line.strip_prefix("export ").unwrap_or(line).split_once('=') else {
-            bail!("line {}: expected NAME=VALUE", index + 1);
-        };
-        let value = match value.trim_start().split_at_checked(1) {
-            Some((quote @ ("\"" | "'"), rest)) => match rest.split_once(quote) {
-                Some((inner, after)) if after.is_empty() || after.trim_start().starts_with('#') => inner,
-                _ => bail!("line {}: the quotes do not enclose the whole value", index + 1),
-            },
-            _ => value.split_once(" #").map_or(value, |(value, _comment)| value),
-        };
-        values.insert(name.trim().to_uppercase(), value.trim().to_owned());
-    }
-    Ok(values)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_file_is_read_as_people_write_it() {
-        for line in ["A=b c", " export a = \"b c\" # why\r", "A='b c'", "A=x\n; note\n\nA=b c  # why"] {
-            assert_eq!(parse_file(line).unwrap(), [("A".into(), "b c".into())].into(), "{line}");
-        }
-        assert_eq!(parse_file("A=1\noops").unwrap_err().to_string(), "line 2: expected NAME=VALUE");
-        assert!(parse_file("A=\"b").is_err());
-    }
 }

@@ -13,7 +13,7 @@ use super::settings::Settings;
 use crate::base::time::Micros;
 use crate::base::{file, process};
 use crate::catalog::trust::KeyringEntry;
-use crate::state::records::TENANT_KINDS;
+use crate::state::records::{Drained, TENANT_KINDS};
 use crate::state::{Holding, State};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -85,6 +85,7 @@ struct Member {
     keyring: Vec<KeyringEntry>,
     unfinished_tasks: usize,
     undelivered_results: usize,
+    drain: Option<Drained>,
     holdings: Vec<Holding>,
 }
 
@@ -113,6 +114,7 @@ fn member(enrollment: Enrollment, settings: &Settings) -> anyhow::Result<Member>
         keyring: KeyringEntry::list(&state.keyring()?),
         unfinished_tasks: state.unfinished_ids()?.len(),
         undelivered_results: state.unacknowledged_ids()?.len(),
+        drain: state.get("")?,
         holdings: state.holdings(TENANT_KINDS)?,
     })
 }
@@ -147,6 +149,11 @@ impl Report {
                     let scope = if patterns.is_empty() { "every task".into() } else { patterns.join(", ") };
                     ("Trusts", format!("{} {} for {scope}", key.fingerprint, key.name))
                 }));
+                rows.extend(
+                    node.drain
+                        .iter()
+                        .map(|drain| ("Drained", drain.reason.as_deref().unwrap_or("yes").into())),
+                );
                 rows.extend(
                     node.holdings
                         .iter()

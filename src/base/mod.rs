@@ -4,6 +4,7 @@ pub mod file;
 pub mod process;
 pub mod text;
 pub mod time;
+pub mod variables;
 
 /// The same cases on every run.
 #[cfg(test)]

@@ -2,8 +2,11 @@
 //!
 //! A task is one type, and its schema, validation, docs and scheduling all come from that type.
 
+pub mod diagnosis;
+pub mod lifecycle;
 pub mod node;
 pub mod params;
+pub mod services;
 pub mod ssh_key;
 mod task;
 pub mod trust;
@@ -30,9 +33,19 @@ macro_rules! each_task {
             $call::<users::ReconcileManagedKey>(),
             $call::<users::RevokeUser>(),
             $call::<users::RevokeKey>(),
+            $call::<services::WriteEnvFile>(),
+            $call::<services::InstallServiceUnit>(),
+            $call::<services::ServiceControl>(),
             $call::<node::HeartbeatCheck>(),
             $call::<node::Inventory>(),
+            $call::<diagnosis::Doctor>(),
+            $call::<diagnosis::Logs>(),
+            $call::<lifecycle::Drain>(),
+            $call::<lifecycle::Resume>(),
+            $call::<lifecycle::Reboot>(),
             $call::<trust::TrustUpdate>(),
+            $call::<lifecycle::SelfUpdate>(),
+            $call::<lifecycle::Uninstall>(),
         ]
     }};
 }

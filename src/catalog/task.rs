@@ -44,7 +44,7 @@ pub trait Task: DeserializeOwned + JsonSchema + 'static {
 pub enum Effect {
     Reads,
     Changes,
-    /// Brings new tenant work.
+    /// Brings new tenant work, which a drained node refuses.
     AddsWork,
     /// Takes away access or trust, so it never waits for a free slot and outlasts a long outage.
     RemovesAccess,
@@ -70,6 +70,10 @@ impl Resource {
 
     pub fn every(kind: &str) -> Self {
         Self(kind.into())
+    }
+
+    pub fn whole_node() -> Self {
+        Self(String::new())
     }
 
     pub fn as_str(&self) -> &str {

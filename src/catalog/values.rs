@@ -219,3 +219,38 @@ impl Secret {
 pub(super) fn yes() -> bool {
     true
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Sha256(pub crate::protocol::Digest);
+
+schema!(Sha256, { "type": "string", "format": "sha256" });
+
+impl TryFrom<String> for Sha256 {
+    type Error = String;
+
+    /// Also takes a whole line of `sha256sum`.
+    fn try_from(text: String) -> Result<Self, String> {
+        crate::protocol::names::hex_256(text.split_whitespace().next().unwrap_or_default()).map(Self)
+    }
+}
+
+/// By http or https. It may hold a token, so it has no `Display`.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Url(pub reqwest::Url);
+
+schema!(Url, { "type": "string", "format": "uri", "maxLength": 2048 });
+
+impl TryFrom<String> for Url {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match reqwest::Url::parse(&text) {
+            _ if text.chars().count() > 2048 => Err("it is longer than the limit of 2048 characters".into()),
+            Ok(url) if ["http", "https"].contains(&url.scheme()) => Ok(Self(url)),
+            Ok(_) => Err("expected a URL that starts with http:// or https://".into()),
+            Err(cause) => Err(format!("expected a URL that starts with http:// or https:// ({cause})")),
+        }
+    }
+}

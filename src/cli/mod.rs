@@ -1,6 +1,7 @@
 //! `gpuaas`: the operator's commands.
 
 mod catalog;
+mod cloud_init;
 mod demo;
 mod events;
 mod nodes;

@@ -5,20 +5,21 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::output::{self, Format, Row};
-use super::params;
 use super::session::Session;
+use super::{cloud_init, params};
 use crate::base::text::count;
 use crate::base::time::{Micros, parse_duration, whole_seconds};
+use crate::catalog::values::Url;
 use crate::client::Result;
-use crate::protocol::Keyring;
 use crate::protocol::dial::Address;
 use crate::protocol::names::{self, Labels};
 use crate::protocol::wire::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, Token};
+use crate::protocol::{Digest, Keyring};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Make a token, and print the line to run on a new node
-    Create(Create),
+    Create(Box<Create>),
     /// List the tokens that can still be used
     List,
     /// End a token's use. Nodes that enrolled with it stay
@@ -45,6 +46,15 @@ pub struct Create {
     /// Where nodes reach the controller [default: where you do]
     #[arg(long, value_name = "HOST:PORT")]
     controller: Option<Address>,
+    /// Print cloud-init user data that installs the agent, checks its hash and enrolls it
+    #[arg(long, requires = "package_url")]
+    cloud_init: bool,
+    /// Where new hosts fetch the agent's .deb
+    #[arg(long, value_name = "URL", requires = "cloud_init", value_parser = |text: &str| Url::try_from(text.to_owned()))]
+    package_url: Option<Url>,
+    /// Its SHA-256 [default: that of what the URL serves now]
+    #[arg(long, value_name = "HEX", requires = "cloud_init", value_parser = names::hex_256)]
+    package_sha256: Option<Digest>,
 }
 
 #[derive(Serialize)]
@@ -124,11 +134,13 @@ struct Created {
     #[serde(flatten)]
     invitation: Invitation,
     command: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cloud_init: Option<String>,
 }
 
 pub async fn run(command: Command, session: &Session) -> Result<()> {
     match command {
-        Command::Create(options) => create(options, session).await?,
+        Command::Create(options) => create(*options, session).await?,
         Command::List => {
             let reply = session
                 .connect()
@@ -160,6 +172,11 @@ async fn create(options: Create, session: &Session) -> Result<()> {
         labels: params::labels(&options.label)?,
         replace: options.replace.clone().unwrap_or_default(),
     };
+    let package = match (options.package_url, options.package_sha256) {
+        (Some(Url(url)), Some(sha256)) => Some((url, sha256)),
+        (Some(Url(url)), None) => Some((url.clone(), cloud_init::hash(&url).await?)),
+        (None, _) => None,
+    };
     let client = crate::client::Client::connect(profile).await?;
     let reply = client.call(async |api| api.create_token(request).await).await?;
     let invitation = Invitation {
@@ -169,15 +186,20 @@ async fn create(options: Create, session: &Session) -> Result<()> {
         task_signing_pubkeys: keys.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
         node_name: options.replace,
     };
-    let created =
-        Created { listed: reply.token.unwrap_or_default().into(), command: invitation.command(), invitation };
+    let created = Created {
+        listed: reply.token.unwrap_or_default().into(),
+        command: invitation.command(),
+        cloud_init: package.map(|(url, sha256)| cloud_init::user_data(&invitation, &url, sha256)),
+        invitation,
+    };
     if session.output == Format::Text {
         let Listed { token_id, uses_left, expires_at, .. } = &created.listed;
+        let next = if options.cloud_init { "Give them this user data:" } else { "On the node, run as root:" };
         eprintln!(
-            "Token {token_id} is good for {} until {expires_at}. On the node, run as root:",
+            "Token {token_id} is good for {} until {expires_at}. {next}",
             count(*uses_left as usize, "node")
         );
     }
-    session.output.one(&created, || created.command.clone());
+    session.output.one(&created, || created.cloud_init.as_ref().unwrap_or(&created.command).clone());
     Ok(())
 }

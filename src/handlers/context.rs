@@ -4,9 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
 
 use crate::base::time::Micros;
 use crate::catalog::values::Username;
@@ -23,9 +25,17 @@ pub struct Policy {
 }
 
 pub struct Node {
+    pub id: String,
+    pub version: &'static str,
     pub state: State,
     pub policy: Policy,
-    pub version: &'static str,
+    pub state_folder: PathBuf,
+    pub settings_file: PathBuf,
+    pub credential_file: PathBuf,
+    /// Whether the link is up.
+    pub connected: Cell<bool>,
+    /// The controller has stored a result.
+    pub acknowledged: Notify,
 }
 
 /// Streams a line of progress.
@@ -36,6 +46,7 @@ pub struct Context {
     pub task_id: String,
     pub issued: Micros,
     pub dry_run: bool,
+    asked_timeout: Option<Duration>,
     report: Reporter,
     notes: RefCell<Notes>,
     warnings: RefCell<Vec<String>>,
@@ -49,6 +60,8 @@ impl Context {
             task_id: task.task_id.clone(),
             issued: Micros(task.issued_at_us),
             dry_run: task.dry_run,
+            asked_timeout: (task.timeout_seconds > 0)
+                .then(|| Duration::from_secs(task.timeout_seconds.into())),
             report,
             notes: notes.into(),
             warnings: RefCell::default(),
@@ -98,6 +111,22 @@ impl Context {
     /// Whether this run or an earlier one has begun a step.
     pub fn has_begun(&self) -> bool {
         self.notes.borrow().touched
+    }
+
+    /// From here on the task expects the agent to be stopped. No cancel, timeout or count of crashes ends it,
+    /// since none of them could stop what it has set going.
+    pub fn hand_over(&self) -> Result<(), Failure> {
+        self.notes.borrow_mut().handed_over = true;
+        self.save()
+    }
+
+    pub fn is_handed_over(&self) -> bool {
+        self.notes.borrow().handed_over
+    }
+
+    /// The signer's limit, or else the task type's.
+    pub fn timeout(&self, default: Duration) -> Duration {
+        self.asked_timeout.unwrap_or(default)
     }
 
     pub(super) fn would_do(&self, steps: &[impl Display]) {

@@ -1,7 +1,10 @@
 //! What each task changes on the host: observe, plan, apply, verify.
 
 mod context;
+pub mod diagnosis;
+mod lifecycle;
 mod node;
+mod services;
 mod trust;
 mod users;
 
@@ -9,9 +12,13 @@ use std::convert::Infallible;
 use std::fmt::Display;
 
 pub use context::{Context, Node, Policy, Reporter};
+pub use lifecycle::uninstall_once_reported;
 
-use crate::catalog::Task;
-use crate::protocol::{Failure, fail};
+use crate::catalog::values::AllocationId;
+use crate::catalog::{Effect, Task};
+use crate::protocol::{Code, Failure, fail};
+use crate::state::Record;
+use crate::state::records::{Drained, Uninstalling};
 
 /// A handler converges from any half-done state, because after a crash it runs again from the top.
 pub trait Handler: Task {
@@ -60,7 +67,12 @@ impl<Q: Query> Handler for Q {
 pub async fn conduct<T: Handler>(task: &T, cx: &Context) -> Result<Option<T::Output>, Failure> {
     let precedence = task.precedence();
     cx.state().check_precedence(&precedence, cx.issued)?;
+    // Read before the plan, so that a drain counts for the tasks that start after it.
+    let closed = closed_to(task.effect(), cx)?;
     let steps = task.plan(cx).await?;
+    if let Some(refusal) = closed.filter(|_| !steps.is_empty() && !cx.has_begun()) {
+        return Err(refusal);
+    }
     let reserve = || task.reserve(&steps, cx).and_then(|()| Ok(cx.state().mark(&precedence, cx.issued)?));
     if cx.dry_run {
         cx.state().rehearse(reserve)?;
@@ -85,6 +97,31 @@ pub async fn conduct<T: Handler>(task: &T, cx: &Context) -> Result<Option<T::Out
     match first_failure {
         Some(failure) => Err(failure),
         None => task.verify(cx).await.map(Some),
+    }
+}
+
+/// Why the node would refuse to start such a change, if it would.
+fn closed_to(effect: Effect, cx: &Context) -> Result<Option<Failure>, Failure> {
+    if effect != Effect::RemovesAccess && cx.state().get::<Uninstalling>("")?.is_some() {
+        return Ok(Some(Code::Policy.with("the agent is about to be uninstalled")));
+    }
+    Ok(cx.state().get::<Drained>("")?.filter(|_| effect == Effect::AddsWork).map(|drain| {
+        let reason = drain.reason.map(|reason| format!(" ({})", &*reason)).unwrap_or_default();
+        Code::Drained.with(format!("the node is drained{reason}; node.resume ends that"))
+    }))
+}
+
+/// The allocation that a thing belongs to from now on. Naming none keeps the one it has, and it never moves to another.
+fn allocation_of<R: Record>(
+    name: &str,
+    asked: Option<AllocationId>,
+    cx: &Context,
+) -> Result<Option<AllocationId>, Failure> {
+    match (cx.state().get::<R>(name)?.and_then(|record| record.allocation()), asked) {
+        (Some(theirs), Some(mine)) if theirs != mine => {
+            fail!(Conflict, "{} {name} belongs to allocation {theirs}, not {mine}", R::KIND)
+        }
+        (held, asked) => Ok(held.or(asked)),
     }
 }
 

@@ -22,6 +22,15 @@ pub fn hostname() -> Result<String, Failure> {
     Ok(nix::unistd::gethostname().cannot("read the host name")?.to_string_lossy().into_owned())
 }
 
+pub fn operating_system() -> OperatingSystem {
+    OperatingSystem {
+        id: System::distribution_id(),
+        version: System::os_version().ok(),
+        kernel: System::kernel_version().ok(),
+        architecture: System::cpu_arch(),
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Describe;
 
@@ -39,12 +48,7 @@ impl Job for Describe {
             .cannot(self.action())?;
         Ok(Machine {
             hostname: hostname()?,
-            os: OperatingSystem {
-                id: System::distribution_id(),
-                version: System::os_version().ok(),
-                kernel: System::kernel_version().ok(),
-                architecture: System::cpu_arch(),
-            },
+            os: operating_system(),
             cpus: Cpus {
                 model: system.cpus().first().map(|cpu| cpu.brand().to_owned()),
                 cores: System::physical_core_count().ok(),

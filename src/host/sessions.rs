@@ -43,7 +43,7 @@ pub fn remove_crontab(user: &str) -> Result<(), Failure> {
 
 pub async fn any(uid: u32) -> Result<bool, Failure> {
     Ok(!processes::of_user(uid).is_empty()
-        || (systemd::is_running() && Systemd::connect().await?.is_live(&slice(uid)).await?))
+        || (systemd::is_running() && Systemd::connect().await?.state(&slice(uid)).await?.is_live()))
 }
 
 pub async fn end_all(uid: u32) -> Result<(), Failure> {

@@ -62,12 +62,20 @@ codes! {
     Policy = "policy", retryable: false;
     /// Something is in use or locked for now.
     Busy = "busy", retryable: true;
+    /// The node is drained, and takes no new tenant work.
+    Drained = "drained", retryable: false;
     /// The host lacks a program or a feature, which the message names.
     Unsupported = "unsupported", retryable: false;
     /// A command on the host failed. `output.log_tail` holds its last lines.
     CommandFailed = "command_failed", retryable: false;
     /// A file or system call on the host failed.
     HostError = "host_error", retryable: false;
+    /// A file could not be fetched.
+    DownloadFailed = "download_failed", retryable: true;
+    /// A file was fetched, and its hash, name, version or architecture is not the expected one.
+    BadDownload = "bad_download", retryable: false;
+    /// An update did not hold, and the previous version is back. `output.log_tail` holds the updater's log.
+    RolledBack = "rolled_back", retryable: false;
     /// The steps ran, but what was read back from the host is not what was asked for.
     VerificationFailed = "verification_failed", retryable: false;
     /// The task, or a command within it, ran out of time.

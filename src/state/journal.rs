@@ -33,6 +33,8 @@ pub struct Notes {
     pub begun: Option<String>,
     /// Whether any step has ever begun.
     pub touched: bool,
+    /// The task has set something going that outlives the agent, and must be seen through.
+    pub handed_over: bool,
     /// Observations from before the change, each as JSON.
     pub facts: BTreeMap<String, String>,
 }
@@ -118,6 +120,12 @@ impl State {
             "UPDATE tasks SET result = ?, task = NULL, notes = NULL WHERE task_id = ? AND result IS NULL";
         self.db.execute(sql, params![result.encode_to_vec(), task_id])?;
         Ok(())
+    }
+
+    /// Also true of a task that has been forgotten.
+    pub fn is_acknowledged(&self, task_id: &str) -> Result<bool, Error> {
+        let sql = "SELECT NOT EXISTS (SELECT 1 FROM tasks WHERE task_id = ? AND acknowledged = 0)";
+        Ok(self.db.query_row(sql, [task_id], |row| row.get(0))?)
     }
 
     pub fn acknowledge(&self, task_id: &str) -> Result<(), Error> {

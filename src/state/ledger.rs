@@ -14,7 +14,10 @@ use crate::protocol::{Failure, fail};
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
 
-    fn name(&self) -> String;
+    /// Empty for a kind of which a node has one.
+    fn name(&self) -> String {
+        String::new()
+    }
 
     fn allocation(&self) -> Option<AllocationId> {
         None

@@ -5,18 +5,15 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Record, State};
-use crate::catalog::values::{AllocationId, Username};
+use crate::catalog::services::RuntimeName;
+use crate::catalog::values::{AllocationId, Reason, Username};
 use crate::protocol::Keyring;
 
 /// The kinds that are a tenant's presence on the node.
-pub const TENANT_KINDS: &[&str] = &[ManagedUser::KIND];
+pub const TENANT_KINDS: &[&str] = &[ManagedUser::KIND, ManagedService::KIND, ManagedEnvFile::KIND];
 
 impl Record for Keyring {
     const KIND: &str = "keyring";
-
-    fn name(&self) -> String {
-        String::new()
-    }
 }
 
 impl State {
@@ -114,4 +111,70 @@ impl Record for InstalledLines {
     fn name(&self) -> String {
         self.username.to_string()
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ManagedEnvFile {
+    pub name: RuntimeName,
+    pub owner: Option<Username>,
+    pub allocation_id: Option<AllocationId>,
+}
+
+impl Record for ManagedEnvFile {
+    const KIND: &str = "environment file";
+
+    fn name(&self) -> String {
+        self.name.to_string()
+    }
+
+    fn allocation(&self) -> Option<AllocationId> {
+        self.allocation_id
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ManagedService {
+    pub name: RuntimeName,
+    pub user: Username,
+    pub env_files: Vec<RuntimeName>,
+    /// The unit file may be newer than what systemd has read.
+    pub needs_reload: bool,
+    /// The invocation that was running when the unit last changed.
+    pub outdated_run: Option<String>,
+    pub allocation_id: Option<AllocationId>,
+}
+
+pub fn service_unit(name: &RuntimeName) -> String {
+    format!("gpuaas-svc-{name}.service")
+}
+
+impl Record for ManagedService {
+    const KIND: &str = "service";
+
+    fn name(&self) -> String {
+        self.name.to_string()
+    }
+
+    fn allocation(&self) -> Option<AllocationId> {
+        self.allocation_id
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Drained {
+    pub reason: Option<Reason>,
+}
+
+impl Record for Drained {
+    const KIND: &str = "drain";
+}
+
+/// The agent removes itself once this task's result has been stored.
+#[derive(Serialize, Deserialize)]
+pub struct Uninstalling {
+    pub task_id: String,
+}
+
+impl Record for Uninstalling {
+    const KIND: &str = "uninstall";
 }

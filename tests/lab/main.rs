@@ -1,3 +1,8 @@
 //! The packages on real hosts with systemd. `docs/lab.md` says how to run these.
 
+mod joining;
+mod lifecycle;
+mod logins;
+mod services;
 mod support;
+mod updates;

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::catalog::users::{RevokeUser, RevokedUser};
 use crate::catalog::values::Username;
-use crate::handlers::{Context, Handler, expect_nothing_left};
+use crate::handlers::{Context, Handler, expect_nothing_left, services};
 use crate::host::accounts::{self, Account};
 use crate::host::authorized_keys::Edit;
 use crate::host::isolated::Job;
@@ -37,6 +37,7 @@ enum Action {
     WithdrawSudo,
     StopLingering,
     RemoveCrontab,
+    RemoveRuntime(services::Step),
     EndProcesses(u32),
     WithdrawKeys(Account),
     RemoveKeyFile(PathBuf),
@@ -54,6 +55,7 @@ impl fmt::Display for Step {
             Action::WithdrawSudo => write!(f, "take sudo from {name}"),
             Action::StopLingering => write!(f, "stop {name} from lingering"),
             Action::RemoveCrontab => write!(f, "remove the crontab of {name}"),
+            Action::RemoveRuntime(step) => step.fmt(f),
             Action::EndProcesses(uid) => write!(f, "end the sessions and processes of uid {uid}"),
             Action::WithdrawKeys(_) => write!(f, "remove the keys installed for {name}"),
             Action::RemoveKeyFile(path) => write!(f, "remove {}", path.display()),
@@ -115,6 +117,7 @@ impl RevokeUser {
                 (sessions::has_crontab(name), Action::RemoveCrontab),
             ];
             actions.extend(first.into_iter().filter_map(|(needed, action)| needed.then_some(action)));
+            actions.extend(services::removals_for(name, cx)?.into_iter().map(Action::RemoveRuntime));
             // If the account was deleted by hand, its uid may be someone else's by now.
             let accounts = accounts::local_accounts()?;
             let is_hers =
@@ -181,6 +184,7 @@ impl Handler for RevokeUser {
             Action::WithdrawSudo => sudoers::withdraw(&name),
             Action::StopLingering => sessions::stop_lingering(&name).await,
             Action::RemoveCrontab => sessions::remove_crontab(&name),
+            Action::RemoveRuntime(step) => step.take(cx).await,
             Action::EndProcesses(uid) => sessions::end_all(uid).await,
             Action::WithdrawKeys(account) => {
                 let keys = Keys::read(&Tenant { account, adopted: false }, cx).await?;

@@ -103,6 +103,10 @@ fn up(name: &str, nodes: usize, bare: bool) -> Result<()> {
         deb::build(Profile::Dev, VERSION, &packages)?;
         Lab::up(name, nodes, &packages)?
     };
+    if !bare {
+        lab.start_registries()?;
+        lab.nodes().first().map_or(Ok(()), |node1| lab.add_gpus(node1))?;
+    }
     eprintln!("The lab `{name}` is up: {} {}", lab::HUB, lab.nodes().join(" "));
     lab.keep()
 }

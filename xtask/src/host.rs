@@ -9,11 +9,13 @@ use anyhow::{Result, ensure};
 use crate::process::Checked;
 
 /// The Debian packages that build, check and boot ours.
-const TOOLS: [&str; 7] = [
+const TOOLS: [&str; 9] = [
     "binutils",
     "debian-archive-keyring",
     "dpkg-dev",
+    "gcc",
     "iproute2",
+    "libc6-dev",
     "lintian",
     "mmdebstrap",
     "systemd-container",

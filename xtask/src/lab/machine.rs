@@ -32,14 +32,16 @@ impl Machine {
         let machine_id = fs::read_to_string("/proc/sys/kernel/random/uuid")?.replace('-', "");
         let hostname = format!("{}\n", self.slot);
         let (upper, etc) = (self.folder.join("upper"), self.folder.join("upper/etc"));
-        fs::create_dir_all(&etc)?;
-        for (name, text) in [("machine-id", machine_id), ("hostname", hostname), ("hosts", hosts_file())] {
+        let folders = [upper, etc.clone(), etc.join("containers"), etc.join("default")];
+        for folder in folders {
+            fs::create_dir(&folder)?;
+            // These become the machine's own, whatever our umask is.
+            fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+        }
+        let identity = [("machine-id", machine_id), ("hostname", hostname), ("hosts", hosts_file())];
+        for (name, text) in identity.into_iter().chain(super::oci::client_settings()) {
             fs::write(etc.join(name), text)?;
             fs::set_permissions(etc.join(name), Permissions::from_mode(0o644))?;
-        }
-        // These become the machine's / and /etc, whatever our umask is.
-        for folder in [upper, etc] {
-            fs::set_permissions(folder, Permissions::from_mode(0o755))?;
         }
         Ok(())
     }

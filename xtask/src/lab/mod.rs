@@ -2,10 +2,12 @@
 
 mod cgroup;
 mod fleet;
+mod gpus;
 mod image;
 mod leftovers;
 mod machine;
 mod network;
+mod oci;
 mod registry;
 mod wait;
 
@@ -19,10 +21,12 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 
 use self::cgroup::Cgroup;
+pub use self::gpus::{STAND_INS, StandIn};
 pub use self::image::image;
 pub use self::leftovers::leftovers;
 use self::machine::Machine;
 use self::network::{Slot, Switch};
+pub use self::oci::{OPEN_REGISTRY, PRIVATE_REGISTRY, REGISTRY_PASSWORD, REGISTRY_USER};
 use self::registry::Claim;
 pub use self::registry::{down, sweep};
 pub use self::wait::wait_for;

@@ -93,6 +93,12 @@ impl Engine {
                 outbox.attach(Some(uplink));
                 outbox.push(Item::Credit(CREDIT as u32));
                 node.state.unacknowledged_ids()?.into_iter().for_each(|id| outbox.push(Item::ResultOf(id)));
+                node.state
+                    .unacknowledged_events()?
+                    .into_iter()
+                    .for_each(|event| outbox.push(Item::Event(event)));
+                shared.reported_gpus.take();
+                shared.report_gpus();
             }
             Event::Disconnected(cause) => {
                 node.connected.set(false);
@@ -105,6 +111,7 @@ impl Engine {
             Event::Delivered(delivery) if self.inbox.len() < CREDIT => self.inbox.push_back(delivery),
             Event::Delivered(_) => tracing::warn!("dropped a task that the controller had no credit for"),
             Event::Cancelled(cancel) => self.cancel(&cancel)?,
+            Event::EventAcknowledged(event_id) => node.state.forget_event(&event_id)?,
             Event::Acknowledged(task_id) => {
                 node.state.acknowledge(&task_id)?;
                 node.acknowledged.notify_one();

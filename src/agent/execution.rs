@@ -16,7 +16,7 @@ use crate::base::time::{Micros, show_duration};
 use crate::handlers::{Context, Node, Reporter};
 use crate::host::progress;
 use crate::protocol::wire::progress::Kind;
-use crate::protocol::wire::{Progress, Signed, Status, Task, TaskResult};
+use crate::protocol::wire::{GpuReport, Progress, Signed, Status, Task, TaskResult};
 use crate::protocol::{Code, Digest, Failure, fail, limits};
 use crate::state::{self, Unfinished};
 
@@ -31,6 +31,8 @@ pub struct Shared {
     pub gate: Gate,
     pub outbox: Outbox,
     pub stopping: CancellationToken,
+    /// What this link has last been told.
+    pub reported_gpus: RefCell<Option<GpuReport>>,
 }
 
 pub async fn execute(shared: Rc<Shared>, task_id: &str, cancel: CancellationToken) {
@@ -82,6 +84,8 @@ pub async fn execute(shared: Rc<Shared>, task_id: &str, cancel: CancellationToke
     };
     let result = shared.gate.conclude(task_id, signed.digest(), cx.account(outcome.is_ok()), outcome);
     persist(|| state.finish(task_id, &result)).await;
+    // First, so that whoever has the result also sees who holds the GPUs now.
+    shared.report_gpus();
     shared.outbox.push(Item::ResultOf(task_id.into()));
 }
 

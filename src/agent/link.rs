@@ -28,6 +28,7 @@ pub enum Event {
     Delivered(Delivery),
     Cancelled(Signed),
     Acknowledged(String),
+    EventAcknowledged(String),
     Disconnected(String),
 }
 
@@ -114,6 +115,7 @@ async fn converse(
                 Some(Down::Delivery(delivery)) => Some(Event::Delivered(delivery)),
                 Some(Down::Cancel(cancel)) => Some(Event::Cancelled(cancel)),
                 Some(Down::AcknowledgedTaskId(id)) => Some(Event::Acknowledged(id)),
+                Some(Down::AcknowledgedEventId(id)) => Some(Event::EventAcknowledged(id)),
                 Some(Down::Heartbeat(_) | Down::Welcome(_)) | None => None,
             };
         }

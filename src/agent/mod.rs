@@ -6,6 +6,7 @@ mod doctor;
 mod engine;
 mod enroll;
 mod execution;
+mod gpu_watch;
 mod identity;
 mod link;
 mod outbox;

@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 
 use super::link::{Uplink, up};
 use crate::protocol::wire::agent_message::Body;
-use crate::protocol::wire::{Progress, Signed};
+use crate::protocol::wire::{GpuReport, Progress, Signed};
 use crate::state::State;
 
 /// Past this, progress is dropped: a slow link must not slow a task or fill the memory.
@@ -18,6 +18,8 @@ pub enum Item {
     ResultOf(String),
     /// A refusal that is in no journal.
     Refusal(Signed),
+    Event(Signed),
+    Gpus(GpuReport),
     Credit(u32),
     Progress(Progress),
 }
@@ -55,6 +57,8 @@ impl Outbox {
             };
             let body = match item {
                 Item::Refusal(result) => Body::Result(result),
+                Item::Event(event) => Body::Event(event),
+                Item::Gpus(report) => Body::Gpus(report),
                 Item::Credit(credit) => Body::Credit(credit),
                 Item::Progress(progress) => Body::Progress(progress),
                 Item::ResultOf(task_id) => match state.journal_entry(&task_id).map(|entry| entry?.result) {

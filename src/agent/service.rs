@@ -17,11 +17,11 @@ use super::engine::Engine;
 use super::enroll::{self, NoAnswer};
 use super::execution::Shared;
 use super::identity::{Enrollment, Identity, Stored};
-use super::link;
 use super::outbox::Outbox;
 use super::renewal::Renewal;
 use super::settings::{self, Settings};
 use super::status::LinkLog;
+use super::{gpu_watch, link};
 use crate::base::{file, process};
 use crate::handlers::{self, Node};
 use crate::protocol::wire::Hello;
@@ -71,9 +71,15 @@ pub async fn run(settings: Settings, version: &'static str) -> anyhow::Result<()
         connected: false.into(),
         acknowledged: Notify::new(),
     });
-    let shared =
-        Rc::new(Shared { node: node.clone(), gate, outbox: Outbox::default(), stopping: Default::default() });
+    let shared = Rc::new(Shared {
+        node: node.clone(),
+        gate,
+        outbox: Outbox::default(),
+        stopping: Default::default(),
+        reported_gpus: None.into(),
+    });
     let engine = Engine::resume(shared.clone(), link_log)?;
+    spawn_local(gpu_watch::run(shared.clone(), settings.gpu_check_interval));
     spawn_local(async move { shared.outbox.send_forever(&shared.node.state).await });
     spawn_local(async move { handlers::uninstall_once_reported(&node).await });
     engine.run(events, stop).await;

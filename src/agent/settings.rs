@@ -1,10 +1,12 @@
 //! The agent's settings: flags, the environment, and a file that holds the same variables.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Arg, ArgMatches, Args, Command};
 
+use crate::base::time::parse_duration;
 use crate::base::{file, text, variables};
 use crate::catalog::values::{AbsolutePath, Username};
 use crate::handlers::Policy;
@@ -37,6 +39,9 @@ pub struct Settings {
     /// Where tasks may put homes, besides /home
     #[arg(long, env = "GPUAAS_DATA_ROOTS", default_value = "/mnt,/data,/scratch", value_parser = list::<AbsolutePath>)]
     data_roots: std::vec::Vec<AbsolutePath>,
+    /// How often to ask the driver about the GPUs' health
+    #[arg(long, env = "GPUAAS_GPU_CHECK_INTERVAL", default_value = "30s", value_parser = parse_duration)]
+    pub gpu_check_interval: Duration,
     /// error, warn, info or debug
     #[arg(long, env = "GPUAAS_LOG_LEVEL", default_value = "info")]
     pub log_level: tracing::Level,

@@ -208,6 +208,7 @@ pub enum DriverState {
 }
 
 /// What the host shows at one moment.
+#[derive(Clone)]
 pub struct Survey {
     pub driver: GpuDriver,
     pub gpus: BTreeMap<PciAddress, Sighting>,

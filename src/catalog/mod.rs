@@ -3,6 +3,7 @@
 //! A task is one type, and its schema, validation, docs and scheduling all come from that type.
 
 pub mod diagnosis;
+pub mod gpu;
 pub mod lifecycle;
 pub mod node;
 pub mod params;

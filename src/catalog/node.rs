@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::gpu::{Gpu, GpuDriver};
 use super::trust::KeyringEntry;
 use super::{Effect, Task};
 
@@ -29,7 +30,7 @@ impl Task for HeartbeatCheck {
     }
 }
 
-/// Describes the host and lists its keyring.
+/// Describes the host and its GPUs, and lists its keyring.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Inventory {}
@@ -39,6 +40,9 @@ pub struct NodeInventory {
     pub agent_version: String,
     #[serde(flatten)]
     pub machine: Machine,
+    pub gpu_driver: GpuDriver,
+    /// Every GPU that is there or ever was, by PCI address.
+    pub gpus: Vec<Gpu>,
     pub keyring: Vec<KeyringEntry>,
 }
 

@@ -4,6 +4,7 @@ mod catalog;
 mod cloud_init;
 mod demo;
 mod events;
+mod gpus;
 mod nodes;
 mod output;
 mod params;
@@ -52,6 +53,8 @@ enum Command {
     /// See and manage the fleet
     #[command(subcommand)]
     Nodes(nodes::Command),
+    /// List the fleet's GPUs, with holder and health
+    Gpus(gpus::Options),
     /// List the task types, or describe one
     Catalog(catalog::Options),
     /// Sign a task, send it to nodes, and wait for their results
@@ -59,7 +62,7 @@ enum Command {
     /// See, follow and cancel tasks
     #[command(subcommand)]
     Tasks(tasks::Command),
-    /// Read the feed of results and of nodes coming and going
+    /// Read the feed of results, GPU faults, and nodes coming and going
     Events(events::Options),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
@@ -103,6 +106,7 @@ async fn dispatch(Arguments { command, session }: Arguments, mut definition: cla
         Command::Keygen { name } => session.keygen(name)?,
         Command::Tokens(command) => tokens::run(command, &session).await?,
         Command::Nodes(command) => nodes::run(command, &session).await?,
+        Command::Gpus(options) => gpus::run(options, &session).await?,
         Command::Catalog(options) => catalog::run(&options, session.output)?,
         Command::Events(options) => events::run(options, &session).await?,
         Command::Completions { shell } => {

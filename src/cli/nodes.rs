@@ -131,7 +131,7 @@ pub async fn run(command: Command, session: &Session) -> Result<()> {
     };
     let nodes = match command {
         Command::List { selector } => {
-            let request = ListNodesRequest { selector: params::labels(&selector)?, names: Vec::new() };
+            let request = ListNodesRequest { selector: params::labels(&selector)?, ..Default::default() };
             let nodes = session.connect().await?.nodes(request).await?;
             session.output.list(&nodes.into_iter().map(|node| Listed::of(node, &pins)).collect::<Vec<_>>());
             return Ok(());

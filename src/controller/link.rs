@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use futures_util::StreamExt;
+use prost::Message;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -18,7 +19,9 @@ use crate::protocol::limits;
 use crate::protocol::wire::agent_message::Body as Up;
 use crate::protocol::wire::agent_server::Agent;
 use crate::protocol::wire::controller_message::Body as Down;
-use crate::protocol::wire::{AgentMessage, ControllerMessage, Heartbeat, Signed, TaskResult, Welcome};
+use crate::protocol::wire::{
+    AgentMessage, ControllerMessage, Heartbeat, NodeEvent, Signed, TaskResult, Welcome,
+};
 
 /// Tasks read from the store at once. Each may take a MiB.
 const BATCH: u32 = 8;
@@ -116,7 +119,11 @@ impl Link {
                     }
                     Ok(Some(Up::Progress(line))) => progress.push(line),
                     Ok(Some(Up::Result(result))) => results.push(result),
-                    Ok(Some(Up::Heartbeat(_) | Up::Hello(_)) | None) => {}
+                    Ok(Some(Up::Event(event))) => self.accept_event(event).await?,
+                    Ok(Some(Up::Gpus(report))) if report.encoded_len() <= limits::GPU_REPORT_BYTES => {
+                        self.controller.store.set_gpus(&self.session, &report).await?;
+                    }
+                    Ok(Some(Up::Gpus(_) | Up::Heartbeat(_) | Up::Hello(_)) | None) => {}
                     Err(_) => lost = true,
                 }
             }
@@ -145,6 +152,27 @@ impl Link {
             tracing::info!(node, task_id = result.task_id, ?status, error = result.error, "task finished");
         }
         self.send(Down::AcknowledgedTaskId(result.task_id)).await
+    }
+
+    /// The kind is the node's to choose, so that a newer agent needs no newer controller, but not from among ours.
+    async fn accept_event(&self, signed: Signed) -> Result<(), Status> {
+        let event: NodeEvent = signed.peek().unwrap_or_default();
+        let genuine =
+            signed.open::<NodeEvent>().is_ok_and(|(_, signer)| signer.node_id() == self.session.node_id);
+        let plain =
+            |word: &str| (1..=64).contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_graphic());
+        let ours = ["task_", "node_", "heartbeat"].iter().any(|start| event.kind.starts_with(start));
+        if genuine
+            && plain(&event.event_id)
+            && plain(&event.kind)
+            && !ours
+            && signed.payload.len() <= limits::EVENT_BYTES
+        {
+            self.controller.store.add_node_event(&self.session, &event, &signed).await?;
+        } else {
+            tracing::warn!(node = self.session.node_name, "dropped a malformed event");
+        }
+        self.send(Down::AcknowledgedEventId(event.event_id)).await
     }
 
     /// One loop sends both tasks and cancels, so that a cancel never overtakes its task.

@@ -15,12 +15,13 @@ use crate::protocol::wire::{
 };
 
 pub fn nodes(store: Store, request: ListNodesRequest) -> impl Stream<Item = Result<Node, Status>> {
-    let ListNodesRequest { names, selector } = request;
+    let ListNodesRequest { names, selector, with_gpus } = request;
     let selected = move |node: &Node| selector.iter().all(|(key, value)| node.labels.get(key) == Some(value));
+    let trimmed = move |node: Node| Node { gpus: node.gpus.filter(|_| with_gpus), ..node };
     try_stream! {
         for name in names.iter().collect::<BTreeSet<_>>() {
             if let Some(node) = store.node_named(name).await?.filter(&selected) {
-                yield node;
+                yield trimmed(node);
             }
         }
         let mut after = names.is_empty().then(String::new);
@@ -28,7 +29,7 @@ pub fn nodes(store: Store, request: ListNodesRequest) -> impl Stream<Item = Resu
             let page = store.nodes_after(&name).await?;
             after = page.last().map(|node| node.name.clone());
             for node in page.into_iter().filter(&selected) {
-                yield node;
+                yield trimmed(node);
             }
         }
     }

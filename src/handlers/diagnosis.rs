@@ -12,7 +12,7 @@ use crate::host::exec::{self, Command};
 use crate::host::installation::PACKAGE;
 use crate::host::key_files::KeyFiles;
 use crate::host::systemd::Systemd;
-use crate::host::{journal, machine, packages};
+use crate::host::{gpu, journal, machine, packages};
 use crate::protocol::{Because, Failure, fail};
 
 const LEAST_FREE_MIB: u64 = 512;
@@ -93,6 +93,22 @@ pub async fn examine(policy: &Policy, state_folder: &Path) -> Vec<Check> {
             "install the agent's .deb, and run `dpkg --configure -a`",
         ),
     ];
+    if !gpu::bus::gpus().is_ok_and(|gpus| gpus.is_empty()) {
+        checks.push(check(
+            "gpus",
+            "driver",
+            gpu_driver().await,
+            Problem,
+            "install or reload the NVIDIA driver",
+        ));
+        checks.push(check(
+            "gpus",
+            "kernel log",
+            kernel_log(),
+            Warning,
+            "let the agent read /dev/kmsg, or Xids go unseen",
+        ));
+    }
     for name in &policy.adopt_users {
         checks.push(check(
             "users",
@@ -183,4 +199,16 @@ async fn adoptable(name: &str) -> Finding {
         Some(account) => Ok(format!("uid {}", account.uid)),
         None => fail!(NotFound, "there is no such account"),
     }
+}
+
+async fn gpu_driver() -> Finding {
+    let survey = gpu::survey().await?;
+    match survey.driver.problem {
+        Some(problem) => fail!(Unsupported, "{problem}"),
+        None => Ok(format!("version {}", survey.driver.version.unwrap_or_default())),
+    }
+}
+
+fn kernel_log() -> Finding {
+    gpu::xid::KernelLog::open().map(|_| "readable".into())
 }

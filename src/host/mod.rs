@@ -5,6 +5,7 @@ pub mod authorized_keys;
 pub mod download;
 pub mod env_files;
 pub mod exec;
+pub mod gpu;
 pub mod homes;
 pub mod installation;
 pub mod isolated;

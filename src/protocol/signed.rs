@@ -25,7 +25,7 @@ macro_rules! signable {
         })+
     };
 }
-signable!(Task, Cancel, TaskResult, NodeIdentity, CertificateRequest);
+signable!(Task, Cancel, TaskResult, NodeIdentity, NodeEvent, CertificateRequest);
 
 fn signed_bytes<M: Signable>(payload: &[u8]) -> Vec<u8> {
     [M::NAME.as_bytes(), &[0], payload].concat()

@@ -2,6 +2,8 @@
 //!
 //! Calls are synchronous and come from one thread, so whatever a task does between two `await`s is atomic.
 
+mod events;
+pub mod gpus;
 mod journal;
 mod ledger;
 pub mod records;
@@ -43,6 +45,8 @@ const MIGRATIONS: &[&str] = &["
         data          TEXT NOT NULL,
         PRIMARY KEY (kind, name)
     );
+
+    CREATE TABLE events (seq INTEGER PRIMARY KEY AUTOINCREMENT, event_id TEXT NOT NULL UNIQUE, event BLOB NOT NULL);
 "];
 
 #[derive(Debug, thiserror::Error)]

@@ -41,7 +41,7 @@ fn a_user_logs_in_until_she_is_revoked_and_then_nothing_of_hers_runs() {
                  sudo setsid -f sleep 7004 >/dev/null 2>&1; exec sleep 7005";
     let mut login = fleet.lab.exec("hub", ["sh", "-c", &format!("{} '{plant}'", ssh("one"))]);
     let mut login = login.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    fleet.wait_until("node1", "test $(pgrep -cfx 'sleep 700[1345]') = 4");
+    fleet.wait_until("node1", "test $(pgrep -cfx '(/usr/bin/)?sleep 700[1345]') = 4");
     let service = json!({"name": "hers", "user": "ana", "command": ["sleep", "7006"], "restart": "always"});
     fleet.run("node1", "runtime.install_service_unit", service).succeeded();
     fleet.run("node1", "runtime.write_env_file", json!({"name": "hers", "owner": "ana"})).succeeded();
@@ -51,7 +51,7 @@ fn a_user_logs_in_until_she_is_revoked_and_then_nothing_of_hers_runs() {
     revoke();
 
     for leftover in [
-        "pgrep -f '^sleep 700'",
+        "pgrep -fx '(/usr/bin/)?sleep 700.'",
         "pgrep -u 20001",
         "getent passwd ana",
         "systemctl is-active user@20001.service",

@@ -1,5 +1,7 @@
 //! The packages on real hosts with systemd. `docs/lab.md` says how to run these.
 
+mod gpu_health;
+mod gpus;
 mod joining;
 mod lifecycle;
 mod logins;

@@ -1,5 +1,6 @@
 //! The nodes, and which of them are online.
 
+use prost::Message;
 use sqlx::any::AnyRow;
 use sqlx::{Any, Executor, Row};
 
@@ -8,7 +9,7 @@ use super::{Error, PAGE, Result, Store, Topic, Tx, from_json, message, to_json};
 use crate::base::text::clip;
 use crate::base::time::Micros;
 use crate::protocol::names;
-use crate::protocol::wire::{Hello, LabelNodeRequest, Node};
+use crate::protocol::wire::{GpuReport, Hello, LabelNodeRequest, Node};
 
 /// One link of one node. A node's newest session is the only one that counts.
 pub struct Session {
@@ -29,6 +30,7 @@ fn node(row: &AnyRow) -> Result<Node> {
         since_us: row.try_get("since")?,
         agent_version: row.try_get("agent_version")?,
         task_types: from_json(row, "task_types")?,
+        gpus: message(row, "gpus")?,
     })
 }
 
@@ -109,6 +111,13 @@ impl Store {
         tx.wake(Topic::Standing(node_id.into()));
         tx.commit().await?;
         Ok(session)
+    }
+
+    pub async fn set_gpus(&self, session: &Session, report: &GpuReport) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let update = sqlx::query("UPDATE nodes SET gpus = $1 WHERE node_id = $2 AND session_id = $3");
+        update.bind(report.encode_to_vec()).bind(&session.node_id).bind(&session.id).execute(tx.db()).await?;
+        tx.commit().await
     }
 
     pub async fn check_session(&self, session: &Session) -> Result<()> {

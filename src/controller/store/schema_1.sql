@@ -37,7 +37,8 @@ CREATE TABLE nodes (
     session_id    TEXT,
     since         BIGINT NOT NULL DEFAULT 0,
     agent_version TEXT NOT NULL DEFAULT '',
-    task_types    TEXT NOT NULL DEFAULT '[]'
+    task_types    TEXT NOT NULL DEFAULT '[]',
+    gpus          BYTEA
 );
 CREATE UNIQUE INDEX nodes_by_name ON nodes (name) WHERE standing <> 'removed';
 
@@ -79,5 +80,9 @@ CREATE TABLE events (
     kind    TEXT NOT NULL,
     node_id TEXT NOT NULL,
     actor   TEXT NOT NULL,
-    task_id TEXT NOT NULL
+    task_id TEXT NOT NULL,
+    -- Set for what a node reported: its own id for it, and the signed message.
+    report_id TEXT,
+    report    BYTEA
 );
+CREATE UNIQUE INDEX events_reported ON events (node_id, report_id) WHERE report_id IS NOT NULL;

@@ -1,12 +1,19 @@
 //! The host's GPUs, as NVML and the PCI bus show them.
 
-mod bus;
+pub mod bus;
 pub mod nvml;
+pub mod xid;
+
+use std::cell::RefCell;
 
 use self::nvml::Answers;
 use super::isolated::Job;
 use crate::catalog::gpu::{DriverState, Survey};
 use crate::protocol::Failure;
+
+thread_local! {
+    static LATEST: RefCell<Option<Survey>> = const { RefCell::new(None) };
+}
 
 /// A driver that is missing, broken or hung is a finding, not a failure.
 pub async fn survey() -> Result<Survey, Failure> {
@@ -17,5 +24,12 @@ pub async fn survey() -> Result<Survey, Failure> {
     for (address, answer) in answers {
         gpus.entry(address).or_default().answer = Some(answer);
     }
-    Ok(Survey { driver, gpus })
+    let survey = Survey { driver, gpus };
+    LATEST.set(Some(survey.clone()));
+    Ok(survey)
+}
+
+/// The last survey, whoever asked for it.
+pub fn latest() -> Option<Survey> {
+    LATEST.with_borrow(Clone::clone)
 }

@@ -1,5 +1,7 @@
 //! A task's way from submitted to finished.
 
+use std::collections::hash_map::{Entry, HashMap};
+
 use prost::Message;
 use sqlx::Row;
 
@@ -23,10 +25,10 @@ impl Store {
         actor: &str,
     ) -> Result<Vec<Result<(), Failure>>> {
         let mut tx = self.begin().await?;
-        let mut verdicts = Vec::new();
+        let (mut verdicts, mut backlogs) = (Vec::new(), HashMap::new());
         for submission in submissions {
             verdicts.push(match submission {
-                Ok(submission) => tx.enqueue(submission, actor).await?,
+                Ok(submission) => tx.enqueue(submission, actor, &mut backlogs).await?,
                 Err(failure) => Err(failure),
             });
         }
@@ -142,10 +144,24 @@ impl Store {
 }
 
 impl Tx {
+    /// How many unfinished tasks a node has, if it may be given any.
+    async fn backlog_of(&mut self, node_id: &str) -> Result<Result<i64, Failure>> {
+        let node = sqlx::query_as(
+            "SELECT standing, (SELECT count(*) FROM tasks WHERE node_id = $1 AND finished_at IS NULL) FROM nodes WHERE node_id = $1",
+        );
+        Ok(match node.bind(node_id).fetch_optional(self.db()).await? {
+            None::<(String, i64)> => Err(Code::NotFound.with(format!("there is no node with id {node_id}"))),
+            Some((standing, unfinished)) if standing == "member" => Ok(unfinished),
+            Some((standing, _)) => Err(Code::NodeRemoved.with(format!("the node was {standing}"))),
+        })
+    }
+
+    /// `backlogs` lasts for one transaction. Counting anew for each task would take quadratic time.
     async fn enqueue(
         &mut self,
         Submission { task, signed }: Submission,
         actor: &str,
+        backlogs: &mut HashMap<String, i64>,
     ) -> Result<Result<(), Failure>> {
         let seq = self.next("tasks").await?;
         let earlier = sqlx::query("SELECT task FROM tasks WHERE task_id = $1").bind(&task.task_id);
@@ -153,24 +169,17 @@ impl Tx {
             let same = message(&row, "task")?.as_ref() == Some(&signed);
             return Ok(if same { Ok(()) } else { Err(Code::Conflict.with("another task has this id")) });
         }
-        let node = sqlx::query_as(
-            "SELECT standing, (SELECT count(*) FROM tasks WHERE node_id = $1 AND finished_at IS NULL) FROM nodes WHERE node_id = $1",
-        );
-        let refusal = match node.bind(&task.node_id).fetch_optional(self.db()).await? {
-            None::<(String, i64)> => {
-                Some(Code::NotFound.with(format!("there is no node with id {}", task.node_id)))
-            }
-            Some((standing, _)) if standing != "member" => {
-                Some(Code::NodeRemoved.with(format!("the node was {standing}")))
-            }
-            Some((_, unfinished)) if unfinished >= limits::UNFINISHED_TASKS as i64 => {
-                Some(Code::Busy.with(format!("the node already has {unfinished} unfinished tasks")))
-            }
-            Some(_) => None,
+        let unfinished = match backlogs.entry(task.node_id.clone()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => match self.backlog_of(&task.node_id).await? {
+                Ok(unfinished) => unknown.insert(unfinished),
+                Err(refusal) => return Ok(Err(refusal)),
+            },
         };
-        if let Some(refusal) = refusal {
-            return Ok(Err(refusal));
+        if *unfinished >= limits::UNFINISHED_TASKS as i64 {
+            return Ok(Err(Code::Busy.with(format!("the node already has {unfinished} unfinished tasks"))));
         }
+        *unfinished += 1;
         sqlx::query(
             "INSERT INTO tasks (seq, task_id, node_id, node_name, task_type, correlation_id, expires_at, submitted_by, submitted_at, task)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",

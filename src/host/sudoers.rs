@@ -23,8 +23,9 @@ fn path(user: &Username) -> PathBuf {
     format!("/etc/sudoers.d/80-gpuaas-allocation-{user}").into()
 }
 
+/// Without the quotes, a name such as `sha256` or `sudoedit` would be read as a word of sudo's own.
 fn content(user: &Username) -> String {
-    format!("# Managed by gpuaas.\n{user} ALL=(ALL:ALL) NOPASSWD: ALL\n")
+    format!("# Managed by gpuaas.\n\"{user}\" ALL=(ALL:ALL) NOPASSWD: ALL\n")
 }
 
 pub fn require_sudo() -> Result<(), Failure> {
@@ -57,7 +58,7 @@ pub async fn grant(user: &Username) -> Result<(), Failure> {
     let path = path(user);
     let action = format!("write {}", path.display());
     let staged = Staged::new(&path, content(user).as_bytes(), MODE).cannot(&action)?;
-    Command::new("visudo").args(["--check", "--quiet", "--file"]).arg(staged.path()).run().await?;
+    Command::new("visudo").args(["--check", "--file"]).arg(staged.path()).run().await?;
     staged.commit().cannot(action)
 }
 

@@ -17,7 +17,7 @@ use crate::protocol::sealing::{self, Binding};
 use crate::protocol::wire::{
     ListNodesRequest, ListTasksRequest, Node, NodeIdentity, Signed, SubmitTasksRequest, Task, TaskRecord,
 };
-use crate::protocol::{PublicKey, SigningKey, limits};
+use crate::protocol::{Code, PublicKey, SigningKey, limits};
 
 /// Well under gRPC's 4 MiB for a message.
 const BATCH_BYTES: usize = 2 << 20;
@@ -131,6 +131,24 @@ impl Client {
 
     /// Pins the nodes that are new, then signs and stores a task for each whose identity is the pinned one.
     pub async fn place(
+        &self,
+        order: &Order,
+        nodes: &[Node],
+        signer: &SigningKey,
+        pins: &mut Pins,
+    ) -> Result<Vec<Submitted>> {
+        let placed = self.try_to_place(order, nodes, signer, pins).await?;
+        // A command with the same id may have stored its tasks since we looked. A second look finds them.
+        let lost_a_race = |Submitted { report, .. }: &Submitted| {
+            report.submitted_at.is_none() && report.error.as_deref() == Some(Code::Conflict.name())
+        };
+        if order.id.is_some() && placed.iter().any(lost_a_race) {
+            return self.try_to_place(order, nodes, signer, pins).await;
+        }
+        Ok(placed)
+    }
+
+    async fn try_to_place(
         &self,
         order: &Order,
         nodes: &[Node],

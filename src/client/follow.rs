@@ -13,7 +13,7 @@ use crate::protocol::wire::{
 
 /// A reboot fits within this. A node that is gone for longer is no longer waited for; its task stays open.
 const OFFLINE_PATIENCE: Duration = Duration::from_secs(15 * 60);
-const LOOK_AT_NODES_EVERY: Duration = Duration::from_secs(10);
+const LOOK_AT_NODES_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Submitted {
     pub task: Signed,
@@ -85,11 +85,11 @@ impl Client {
                         let Some(followed) = open.remove(&record.task_id) else { continue };
                         on(Update::Ended(&Report::of_record(&followed.submitted.task, &record, pins)));
                     }
-                    None if last_look.elapsed() > LOOK_AT_NODES_EVERY => {
-                        last_look = Instant::now();
-                        self.look_at_nodes(&mut open, &mut on).await;
-                    }
                     None => {}
+                }
+                if !open.is_empty() && last_look.elapsed() > LOOK_AT_NODES_EVERY {
+                    last_look = Instant::now();
+                    self.look_at_nodes(&mut open, &mut on).await;
                 }
             }
         }
@@ -99,19 +99,22 @@ impl Client {
     async fn look_at_nodes(&self, open: &mut HashMap<String, Followed>, on: &mut impl FnMut(Update<'_>)) {
         let names = open.values().map(|followed| followed.submitted.report.node.clone()).collect();
         let Ok(nodes) = self.nodes(ListNodesRequest { names, ..Default::default() }).await else { return };
-        let online: Vec<_> = nodes.into_iter().filter(|node| node.online).map(|node| node.name).collect();
+        let nodes: HashMap<_, _> = nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
         open.retain(|_, Followed { submitted: Submitted { report, .. }, offline_since, .. }| {
-            match (online.binary_search(&report.node).is_ok(), *offline_since) {
-                (true, _) => *offline_since = None,
-                (false, None) => {
+            let (online, revoked) =
+                nodes.get(&report.node).map_or((false, false), |it| (it.online, it.revoked));
+            match *offline_since {
+                _ if online => *offline_since = None,
+                None => {
                     *offline_since = Some(Instant::now());
                     on(Update::Offline { node: &report.node });
                 }
-                (false, Some(since)) if since.elapsed() > OFFLINE_PATIENCE => {
+                // Only at a second look, by when an ending that was on its way has come.
+                Some(since) if revoked || since.elapsed() > OFFLINE_PATIENCE => {
                     on(Update::Ended(&Report { status: Outcome::Sent, ..report.clone() }));
                     return false;
                 }
-                (false, Some(_)) => {}
+                Some(_) => {}
             }
             true
         });

@@ -57,8 +57,13 @@ pub struct Options {
     #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
     valid_for: Option<Duration>,
     /// Your own reference, for logs and listings
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_parser = correlation_id, value_name = "TEXT")]
     correlation_id: Option<String>,
+}
+
+fn correlation_id(text: &str) -> Result<String, &'static str> {
+    let fits = text.len() <= 128 && !text.contains(char::is_control);
+    fits.then(|| text.into()).ok_or("it must be one line of at most 128 bytes")
 }
 
 pub async fn run(options: Options, session: &Session) -> Verdict {

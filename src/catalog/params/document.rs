@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::invalid;
 use crate::base::text;
-use crate::protocol::Failure;
+use crate::protocol::{Failure, limits};
 
 pub fn from_json(json: &str) -> Result<Value, Failure> {
     let json = text::trim(json);
@@ -29,20 +29,46 @@ pub fn from_json_or_yaml(text: &str) -> Result<Value, Failure> {
         })
     };
     from_json(text).or_else(|_| {
-        let spelled = read(Reader::default()).and_then(|typed| read(Reader { typed: Some(&typed) }));
-        spelled.map_err(|error| invalid("", format!("not valid JSON or YAML: {error}")))
+        // The YAML scanner has a limit of its own on brackets, and would not say what ours is.
+        if text::trim(text).starts_with(['{', '[']) {
+            limits::check_params(text)?;
+        }
+        let spelled =
+            read(Reader::default()).and_then(|typed| read(Reader { typed: Some(&typed), depth: 0 }));
+        spelled.map_err(|error| invalid("", format!("not valid JSON or YAML: {error}{}", likely_cause(text))))
     })
+}
+
+/// Names what pasting leaves behind, which a parser reports as something else, often on another line.
+fn likely_cause(text: &str) -> String {
+    let cause = |line: &str| match line.trim_start() {
+        _ if line.contains('\u{a0}') => Some("a no-break space; type a plain one"),
+        line if line.starts_with("//") => Some("a `//` comment; use `#`"),
+        line if line.starts_with("```") => Some("a Markdown fence; remove it"),
+        _ => None,
+    };
+    let found = (1..).zip(text.lines()).find_map(|(number, line)| Some((number, cause(line)?)));
+    found.map(|(number, cause)| format!(" (line {number} has {cause})")).unwrap_or_default()
 }
 
 #[derive(Clone, Copy, Default)]
 struct Reader<'a> {
     /// What an earlier pass found here. Where that was a scalar, this pass asks for its spelling.
     typed: Option<&'a Value>,
+    /// How many lists and maps enclose this place.
+    depth: usize,
 }
 
 impl Reader<'_> {
     fn at(self, index: impl serde_json::value::Index) -> Self {
-        Self { typed: self.typed.and_then(|typed| typed.get(index)) }
+        Self { typed: self.typed.and_then(|typed| typed.get(index)), depth: self.depth + 1 }
+    }
+
+    fn check_depth<E: de::Error>(self) -> Result<(), E> {
+        match self.depth {
+            ..limits::PARAMS_DEPTH => Ok(()),
+            depth => Err(E::custom(format!("it nests deeper than the limit of {depth} levels"))),
+        }
     }
 }
 
@@ -83,6 +109,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut source: A) -> Result<Value, A::Error> {
+        self.check_depth()?;
         let mut items = Vec::new();
         while let Some(item) = source.next_element_seed(self.at(items.len()))? {
             items.push(item);
@@ -91,6 +118,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut source: A) -> Result<Value, A::Error> {
+        self.check_depth()?;
         let mut members = Map::new();
         while let Some(name) = source.next_key::<String>()? {
             let value = source.next_value_seed(self.at(&name))?;
@@ -119,6 +147,21 @@ mod tests {
     fn nothing_is_dropped_silently() {
         for text in [r#"{"sudo": false, "sudo": true}"#, "sudo: false\nsudo: true", "a: 1\n---\nb: 2"] {
             assert!(from_json_or_yaml(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_error_names_its_cause() {
+        let nested = |levels: usize| format!("{}x", "- ".repeat(levels));
+        assert!(from_json_or_yaml(&nested(32)).is_ok());
+        for (text, cause) in [
+            (&*nested(33), "32 levels"),
+            ("a:\u{a0}1\nb: 2", "line 1 has a no-break space"),
+            ("// mine\n{\n\"a\": 1\n}", "line 1 has a `//` comment"),
+            ("```yaml\na: 1\n```", "line 1 has a Markdown fence"),
+        ] {
+            let failure = from_json_or_yaml(text).unwrap_err();
+            assert!(failure.message.contains(cause), "{failure}");
         }
     }
 

@@ -23,6 +23,7 @@ pub use self::sandbox::Sandbox;
 pub use self::site::{Site, user};
 pub use self::stand_in::StandIn;
 
+#[allow(dead_code, reason = "generated, and no test needs every message")]
 pub mod wire {
     tonic::include_proto!("gpuaas.v1");
 }

@@ -154,7 +154,7 @@ impl Agent for Service {
                 match body {
                     Some(Up::Result(result)) => drop(heard.send(result)),
                     Some(Up::Heartbeat(beat)) => {
-                        drop(echo.upgrade().map(|down| down.send(Down::Heartbeat(beat))))
+                        echo.upgrade().into_iter().for_each(|down| drop(down.send(Down::Heartbeat(beat))))
                     }
                     _ => {}
                 }

@@ -21,14 +21,19 @@ impl Query<'_> {
         // What a service printed a moment ago may not have been written yet.
         Command::new("journalctl").arg("--sync").finish().await?;
         let filters = [
-            self.unit.map(|unit| format!("--unit={unit}")),
             self.kernel.then(|| "--dmesg".into()),
             self.since.map(|since| format!("--since=@{}", since.0.max(0) / 1_000_000)),
         ];
         // Newest first, because with --since some versions count --lines from the oldest.
         let options = ["--no-pager", "--quiet", "--no-hostname", "--utc", "--reverse", "--output=short-iso"];
         let journalctl = Command::new("journalctl").args(options).arg(format!("--lines={}", self.tail));
-        Ok(oldest_first(&journalctl.args(filters.into_iter().flatten()).read().await?))
+        Ok(oldest_first(
+            &journalctl
+                .args(filters.into_iter().flatten())
+                .args(self.unit.into_iter().flat_map(matches))
+                .read()
+                .await?,
+        ))
     }
 
     /// A failure that carries these lines. It leads with what the unit itself said, since systemd always has the last word.
@@ -47,6 +52,18 @@ impl Query<'_> {
             ..telling.failure(code, circumstance)
         }
     }
+}
+
+/// journald often cannot tell the unit of a process that has already gone, and that is when its words matter most.
+/// So each unit of ours logs under its own name, which is matched too.
+fn matches(unit: &str) -> Vec<String> {
+    let name = unit.strip_suffix(".service").unwrap_or(unit);
+    if !name.starts_with("gpuaas-") || name.contains('*') {
+        return vec![format!("--unit={unit}")];
+    }
+    let alternatives =
+        format!("_SYSTEMD_UNIT={name}.service + UNIT={name}.service _PID=1 + SYSLOG_IDENTIFIER={name}");
+    alternatives.split(' ').map(String::from).collect()
 }
 
 /// An entry's later lines are indented, and keep their order.

@@ -122,7 +122,7 @@ fn uninstalling_reports_first_and_leaves_nothing() {
     fleet.wait_until(
         "node1",
         "left=$(find /etc /usr/bin /usr/lib/systemd /usr/lib/gpuaas* /usr/share/doc /var/lib/gpuaas* /var/lib/systemd /var/lib/dpkg \
-         /var/log -iname '*gpuaas*' 2>/dev/null; systemctl list-units --all --no-legend '*gpuaas*'; pgrep -a gpuaas; true); \
+         /var/log -iname '*gpuaas*' 2>/dev/null || true; systemctl list-units --all --no-legend '*gpuaas*'; pgrep -a gpuaas || true); \
          echo \"$left\" >&2; test -z \"$left\"",
     );
     assert!(fleet.holds("node1", "test -e /opt/keep/key && ! dpkg --status gpuaas-node-agent"));

@@ -25,6 +25,10 @@ impl InstallServiceUnit {
         let mounts = self.requires_mounts.iter().map(|path| unit_syntax::word(&path.to_string_lossy()));
         lines.extend(mounts.map(|path| format!("RequiresMountsFor={path}")));
         lines.push(format!("\n[Service]\nType=exec\nUser={user}\nRestart={restart}\nRestartSec=2"));
+        lines.push(format!(
+            "SyslogIdentifier={}",
+            service_unit(&self.name).strip_suffix(".service").unwrap_or_default()
+        ));
         let folder = self.working_directory.iter().map(|path| unit_syntax::plain(&path.to_string_lossy()));
         lines.extend(folder.map(|path| format!("WorkingDirectory={path}")));
         lines.extend(

@@ -8,7 +8,7 @@ use super::{
     Standing, Tenant, confined_home, emptied_groups, not_managed, remove_group_if_emptied, standing,
 };
 use crate::catalog::users::{ProvisionUser, ProvisionedUser};
-use crate::handlers::{Context, Handler, expect_nothing_left};
+use crate::handlers::{Context, Handler, allocation_of, expect_nothing_left};
 use crate::host::accounts::{self, Account};
 use crate::host::isolated::Job;
 use crate::host::key_files::KeyFiles;
@@ -183,11 +183,6 @@ impl Handler for ProvisionUser {
         let name = &self.username_on_node;
         let before = cx.state().get::<ManagedUser>(name)?;
         let kept = cx.state().get::<KeptHome>(name)?;
-        let held_by = before.as_ref().and_then(|before| before.allocation_id);
-        if let Some((theirs, mine)) = held_by.zip(self.allocation_id).filter(|(theirs, mine)| theirs != mine)
-        {
-            fail!(Conflict, "{name} belongs to allocation {theirs}, not {mine}");
-        }
         let Some(home) = cx.recall(HOME)? else { fail!(HostError, "the plan named no home") };
         let former_gids = before
             .iter()
@@ -202,7 +197,7 @@ impl Handler for ProvisionUser {
             gids: self.gids().chain(former_gids).collect(),
             home,
             sudo: self.sudo || sudoers::rule(name)? != Rule::Absent,
-            allocation_id: self.allocation_id.or(held_by),
+            allocation_id: allocation_of::<ManagedUser>(name, self.allocation_id, cx)?,
         };
         self.check_claims(&record, cx)?;
         cx.state().put(&record)?;

@@ -96,14 +96,14 @@ impl Gate {
                 "the signer's clock read {issued}, which is more than 5 minutes ahead of the node's {now}"
             );
         }
-        if expires <= now {
-            fail!(Expired, "the task expired at {expires} by the signer's clock, and the node's reads {now}");
-        }
         if expires <= forgotten {
             fail!(
                 Expired,
-                "the task expired at {expires}, and the node has since accepted tasks issued after {forgotten}"
+                "the task expired at {expires}, too long ago for the node to remember whether it ran"
             );
+        }
+        if expires <= now {
+            fail!(Expired, "the task expired at {expires} by the signer's clock, and the node's reads {now}");
         }
         self.prepare(authentic)
     }

@@ -12,7 +12,7 @@ use crate::host::machine;
 use crate::protocol::certificate::TlsKey;
 use crate::protocol::wire::enrollment_client::EnrollmentClient;
 use crate::protocol::wire::{CertificateRequest, EnrollRequest, NodeIdentity};
-use crate::protocol::{dial, names};
+use crate::protocol::{Digest, Keyring, dial, names};
 use crate::state::State;
 
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -27,6 +27,7 @@ pub async fn command(settings: &Settings, new_identity: bool) -> anyhow::Result<
     file::create_private_folder(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let _agent_is_stopped = match Enrollment::load(folder)? {
         Some(_) if new_identity => {
+            Invitation::from_settings(settings)?;
             let lock =
                 service::lock(folder).await.context("stop the agent before giving it a new identity")?;
             file::remove(&folder.join(Enrollment::FILE))?;
@@ -56,26 +57,42 @@ pub async fn command(settings: &Settings, new_identity: bool) -> anyhow::Result<
     Ok(())
 }
 
+/// The settings that enrolling needs, all present and well formed.
+struct Invitation<'a> {
+    controller: dial::Address,
+    ca_sha256: Digest,
+    token: String,
+    keyring: &'a Keyring,
+    node_name: String,
+}
+
+impl<'a> Invitation<'a> {
+    fn from_settings(settings: &'a Settings) -> anyhow::Result<Self> {
+        let missing = |flag: &str| {
+            let variable = format!("GPUAAS_{}", flag.to_uppercase().replace('-', "_"));
+            anyhow!("enrolling needs --{flag}, or {variable} in {}", settings::file_path().display())
+        };
+        let controller = settings.controller.clone().ok_or_else(|| missing("controller"))?;
+        let ca_sha256 = settings.ca_sha256.ok_or_else(|| missing("ca-sha256"))?;
+        let token = settings.enrollment_token.as_ref().ok_or_else(|| missing("enrollment-token"))?;
+        let token = hex::encode(
+            names::hex_256(token).map_err(|cause| anyhow!("the enrollment token is wrong: {cause}"))?,
+        );
+        let keyring =
+            settings.task_signing_pubkeys.as_ref().ok_or_else(|| missing("task-signing-pubkeys"))?;
+        let node_name = match &settings.node_name {
+            Some(name) => name.clone(),
+            None => names::node_name(&machine::hostname()?)
+                .map_err(|cause| anyhow!("{cause}; pass --node-name"))?,
+        };
+        Ok(Self { controller, ca_sha256, token, keyring, node_name })
+    }
+}
+
 /// Safe to repeat: the identity is on disk before the controller hears of it.
 pub async fn enroll(settings: &Settings) -> anyhow::Result<Enrollment> {
-    let missing = |flag: &str| {
-        let variable = format!("GPUAAS_{}", flag.to_uppercase().replace('-', "_"));
-        anyhow!("enrolling needs --{flag}, or {variable} in {}", settings::file_path().display())
-    };
-    let controller = settings.controller.clone().ok_or_else(|| missing("controller"))?;
-    let ca_sha256 = settings.ca_sha256.ok_or_else(|| missing("ca-sha256"))?;
-    let token = settings.enrollment_token.as_ref().ok_or_else(|| missing("enrollment-token"))?;
-    let token = hex::encode(
-        names::hex_256(token).map_err(|cause| anyhow!("the enrollment token is wrong: {cause}"))?,
-    );
-    let keyring = settings.task_signing_pubkeys.as_ref().ok_or_else(|| missing("task-signing-pubkeys"))?;
-    let node_name = match &settings.node_name {
-        Some(name) => name.clone(),
-        None => {
-            names::node_name(&machine::hostname()?).map_err(|cause| anyhow!("{cause}; pass --node-name"))?
-        }
-    };
-
+    let Invitation { controller, ca_sha256, token, keyring, node_name } =
+        Invitation::from_settings(settings)?;
     let folder = &settings.state_dir;
     let Some(_only_one_at_a_time) = file::try_lock(&folder.join("enroll.lock"))? else {
         bail!(NoAnswer("another enrollment is under way on this host".into()));

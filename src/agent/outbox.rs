@@ -11,7 +11,9 @@ use crate::protocol::wire::{GpuReport, Progress, Signed};
 use crate::state::State;
 
 /// Past this, progress is dropped: a slow link must not slow a task or fill the memory.
-const BACKLOG: usize = 2048;
+const PROGRESS_BACKLOG: usize = 2048;
+/// Only a controller that delivers without reading gets this far. What is dropped goes out on the next link.
+const BACKLOG: usize = 50_000;
 
 pub enum Item {
     /// The journaled result of this task, read when its turn comes.
@@ -28,16 +30,18 @@ pub enum Item {
 pub struct Outbox {
     link: RefCell<Option<(Uplink, VecDeque<Item>)>>,
     filled: Notify,
+    replaced: Notify,
 }
 
 impl Outbox {
     pub fn attach(&self, uplink: Option<Uplink>) {
         self.link.replace(uplink.map(|uplink| (uplink, VecDeque::new())));
+        self.replaced.notify_waiters();
     }
 
     pub fn push(&self, item: Item) {
         if let Some((_, queue)) = &mut *self.link.borrow_mut()
-            && (queue.len() < BACKLOG || !matches!(item, Item::Progress(_)))
+            && queue.len() < if matches!(item, Item::Progress(_)) { PROGRESS_BACKLOG } else { BACKLOG }
         {
             queue.push_back(item);
             self.filled.notify_one();
@@ -74,7 +78,38 @@ impl Outbox {
                     }
                 },
             };
-            let _ = uplink.send(up(body)).await;
+            // A dead link may never take another message, and must not hold up the next one.
+            tokio::select! {
+                _ = uplink.send(up(body)) => {}
+                () = self.replaced.notified() => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_link_that_stopped_taking_messages_does_not_hold_up_the_next() {
+        let (outbox, state) = (Outbox::default(), State::in_memory());
+        let ((dead, _never_read), (fresh, mut sent)) = (mpsc::channel(1), mpsc::channel(1));
+        let reconnect = async {
+            outbox.attach(Some(dead));
+            (0..3).for_each(|_| outbox.push(Item::Credit(1)));
+            tokio::time::sleep(Duration::from_secs(45)).await;
+            outbox.attach(Some(fresh));
+            outbox.push(Item::Credit(32));
+            tokio::time::timeout(Duration::from_secs(45), sent.recv()).await
+        };
+        tokio::select! {
+            first = reconnect => assert_eq!(first, Ok(Some(up(Body::Credit(32))))),
+            () = outbox.send_forever(&state) => unreachable!(),
         }
     }
 }

@@ -68,6 +68,7 @@ pub async fn run(settings: Settings, version: &'static str) -> anyhow::Result<()
         state_folder: std::path::absolute(folder)?,
         settings_file: settings::file_path(),
         credential_file: folder.join(Enrollment::FILE),
+        arriving: Default::default(),
         connected: false.into(),
         acknowledged: Notify::new(),
     });

@@ -164,6 +164,11 @@ async fn uninstall(state_folder: &Path) -> Result<(), Failure> {
     let _ = fs::remove_dir(env_files::FOLDER);
     let _ = packages::dpkg(&["--configure", "--pending"]).await;
     packages::dpkg(&["--purge", PACKAGE]).await?;
+    // The package stops it too, unless the host's policy forbids that.
+    let systemd = Systemd::connect().await?;
+    if systemd.state(UNIT).await?.is_live() {
+        systemd.stop(UNIT).await?;
+    }
     // The package knows only the default folder. Another may hold more than is ours, so it is not deleted whole.
     let ours = [
         Identity::FILE,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::users::DesiredState;
+use super::users::{DesiredState, user_revocation};
 use super::values::{AbsolutePath, AllocationId, Line, Secret, Text, Username, word, yes};
 use super::{Effect, Precedence, Resource, Task};
 
@@ -34,7 +34,8 @@ pub struct WriteEnvFile {
     /// More variables, which travel sealed and appear in no log or result.
     #[serde(default)]
     pub secret_env: BTreeMap<VariableName, Secret>,
-    /// The account that owns the file. Default root, which is enough for any service.
+    /// The account that owns the file. Default root, which is enough for any service. Another account's file
+    /// can be read only by services that run as that account, and goes when it is revoked.
     pub owner: Option<Username>,
     /// `absent` removes a file that no service uses.
     #[serde(default)]
@@ -88,6 +89,7 @@ impl Task for WriteEnvFile {
 
     fn precedence(&self) -> Precedence {
         Precedence::of(format!("environment file {}", self.name))
+            .yielding_to(self.owner.iter().map(user_revocation))
     }
 }
 
@@ -230,7 +232,7 @@ impl Task for InstallServiceUnit {
     }
 
     fn precedence(&self) -> Precedence {
-        Precedence::of(format!("service {}", self.name))
+        Precedence::of(format!("service {}", self.name)).yielding_to(self.wanted_as().map(user_revocation))
     }
 }
 

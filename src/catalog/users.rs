@@ -15,7 +15,8 @@ word!(ManagedKeyId, "^[A-Za-z0-9][A-Za-z0-9._:@+-]{0,127}$", "1 to 128 letters, 
 ///
 /// A rerun brings ids, groups, keys and sudo to what it asks for. Lines in `authorized_keys` that the agent
 /// did not install are kept. It is a `conflict` when the uid or the home is someone else's, and when two
-/// allocations would share the node while either has sudo.
+/// allocations would share the node while either has sudo. The account gets no subordinate ids, so it cannot
+/// run rootless containers.
 #[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ProvisionUser {
@@ -199,7 +200,7 @@ impl Task for ReconcileManagedKey {
 
 /// Closes an account's access, ends what it runs, and removes it.
 ///
-/// Lingering, cron jobs, sessions and processes end first. Then the sudo rule, the user's files in the
+/// Lingering, cron jobs, sessions and processes end first. Then the user's services and environment files, the sudo rule, the user's files in the
 /// temporary folders, the home, the account and emptied groups of ours go. The task fails if any remains.
 /// Deleting never crosses a mount, and a home on shared storage or one that was there before the account is
 /// kept and reported. A user who does not exist is a success.
@@ -331,7 +332,7 @@ fn installed_keys(name: &Username) -> String {
     format!("the keys of {name}")
 }
 
-fn user_revocation(name: &Username) -> String {
+pub(super) fn user_revocation(name: &Username) -> String {
     format!("the revocation of {name}")
 }
 

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -32,10 +32,22 @@ pub struct Node {
     pub state_folder: PathBuf,
     pub settings_file: PathBuf,
     pub credential_file: PathBuf,
+    /// The types of the running tasks that bring tenant work, which the host may not show yet.
+    pub arriving: RefCell<Vec<Weak<&'static str>>>,
     /// Whether the link is up.
     pub connected: Cell<bool>,
     /// The controller has stored a result.
     pub acknowledged: Notify,
+}
+
+impl Node {
+    /// Counts a task as arriving work for as long as the value is kept.
+    pub(super) fn expect_work(&self, task_type: &'static str) -> Rc<&'static str> {
+        let (token, mut arriving) = (Rc::new(task_type), self.arriving.borrow_mut());
+        arriving.retain(|earlier| earlier.strong_count() > 0);
+        arriving.push(Rc::downgrade(&token));
+        token
+    }
 }
 
 /// Streams a line of progress.

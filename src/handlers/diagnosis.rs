@@ -20,7 +20,7 @@ const LEAST_FREE_MIB: u64 = 512;
 impl Query for Logs {
     async fn answer(&self, _: &Context) -> Result<LogLines, Failure> {
         let since = self.since.map(|since| since.0);
-        journal::Query { unit: self.unit.as_deref(), kernel: self.kernel, since, tail: self.tail }
+        journal::Query { unit: self.unit.as_deref(), uid: None, kernel: self.kernel, since, tail: self.tail }
             .read()
             .await
     }

@@ -69,6 +69,8 @@ pub async fn conduct<T: Handler>(task: &T, cx: &Context) -> Result<Option<T::Out
     cx.state().check_precedence(&precedence, cx.issued)?;
     // Read before the plan, so that a drain counts for the tasks that start after it.
     let closed = closed_to(task.effect(), cx)?;
+    let _arriving =
+        (task.effect() == Effect::AddsWork && closed.is_none()).then(|| cx.node.expect_work(T::TYPE));
     let steps = task.plan(cx).await?;
     if let Some(refusal) = closed.filter(|_| !steps.is_empty() && !cx.has_begun()) {
         return Err(refusal);

@@ -143,6 +143,11 @@ impl Editor {
             "",
             "--no-create-home",
             "--no-user-group",
+            // This only keeps useradd from handing out subordinate ids. They start at 100000, where they are
+            // other tenants' uids, and whatever ran under them would outlast a revocation.
+            "--system",
+            "--key",
+            "SYS_UID_MAX=199999",
         ];
         self.tool("useradd", ids.iter().chain(&rest), &account.name).await
     }

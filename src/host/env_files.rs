@@ -33,6 +33,11 @@ pub fn write(name: &str, content: &str, owner: Owner) -> Result<(), Failure> {
     write().cannot(format!("write {}", path(name).display()))
 }
 
+pub fn give(name: &str, owner: Owner) -> Result<(), Failure> {
+    let given = file::if_exists(chown(path(name), Some(owner.uid), Some(owner.gid)));
+    given.map(drop).cannot(format!("change the owner of {}", path(name).display()))
+}
+
 pub fn remove(name: &str) -> Result<(), Failure> {
     file::remove(&path(name)).cannot(format!("remove {}", path(name).display()))
 }

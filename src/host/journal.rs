@@ -10,6 +10,8 @@ use crate::protocol::{Code, Failure, limits};
 #[derive(Default)]
 pub struct Query<'a> {
     pub unit: Option<&'a str>,
+    /// For a service of ours, the uid that it runs as.
+    pub uid: Option<u32>,
     pub kernel: bool,
     pub since: Option<Micros>,
     pub tail: u16,
@@ -30,7 +32,7 @@ impl Query<'_> {
         Ok(oldest_first(
             &journalctl
                 .args(filters.into_iter().flatten())
-                .args(self.unit.into_iter().flat_map(matches))
+                .args(self.unit.into_iter().flat_map(|unit| matches(unit, self.uid)))
                 .read()
                 .await?,
         ))
@@ -54,15 +56,14 @@ impl Query<'_> {
     }
 }
 
-/// journald often cannot tell the unit of a process that has already gone, and that is when its words matter most.
-/// So each unit of ours logs under its own name, which is matched too.
-fn matches(unit: &str) -> Vec<String> {
-    let name = unit.strip_suffix(".service").unwrap_or(unit);
-    if !name.starts_with("gpuaas-") || name.contains('*') {
+/// journald cannot always tell the unit of a process that has already gone, and that is when its words matter most.
+/// So our units log under their own names, which count when they come from the unit's own user.
+fn matches(unit: &str, uid: Option<u32>) -> Vec<String> {
+    let (Some(uid), Some(name)) = (uid, unit.strip_suffix(".service")) else {
         return vec![format!("--unit={unit}")];
-    }
+    };
     let alternatives =
-        format!("_SYSTEMD_UNIT={name}.service + UNIT={name}.service _PID=1 + SYSLOG_IDENTIFIER={name}");
+        format!("_SYSTEMD_UNIT={unit} + UNIT={unit} _PID=1 + SYSLOG_IDENTIFIER={name} _UID={uid}");
     alternatives.split(' ').map(String::from).collect()
 }
 

@@ -132,16 +132,10 @@ pub async fn dpkg(arguments: &[&str]) -> Result<(), Failure> {
 /// Runs in a unit of its own, so it goes on to its end even if the task or the agent does not.
 pub async fn apt_get(arguments: &[&str]) -> Result<(), Failure> {
     with_lock(async || {
-        let (unit, since) = (format!("gpuaas-apt-{}", uuid::Uuid::new_v4().simple()), Some(Micros::now()));
+        let (unit, since) =
+            (format!("gpuaas-apt-{}.service", uuid::Uuid::new_v4().simple()), Some(Micros::now()));
         let finished = Command::new("systemd-run")
-            .args([
-                "--quiet",
-                "--wait",
-                "--collect",
-                "--unit",
-                &unit,
-                &format!("--property=SyslogIdentifier={unit}"),
-            ])
+            .args(["--quiet", "--wait", "--collect", "--unit", &unit])
             .args(ENVIRONMENT.map(|(name, value)| format!("--setenv={name}={value}")))
             .args(["--setenv=LC_ALL=C.UTF-8", "--", "apt-get", "--yes", "--quiet", "--no-remove"])
             .args(KEEP_EDITS.map(|option| format!("-oDpkg::Options::={option}")))

@@ -31,6 +31,8 @@ pub struct UnitState {
     pub loaded: bool,
     pub active_state: String,
     pub sub_state: String,
+    /// A job is queued, as when a start waits for the network.
+    pub pending: bool,
     /// New at each start. Empty if it has not run.
     pub invocation: String,
 }
@@ -38,7 +40,7 @@ pub struct UnitState {
 impl UnitState {
     /// Running, or on its way up or down.
     pub fn is_live(&self) -> bool {
-        !["inactive", "failed"].contains(&self.active_state.as_str())
+        self.pending || !["inactive", "failed"].contains(&self.active_state.as_str())
     }
 
     pub fn is_running(&self) -> bool {
@@ -79,6 +81,7 @@ impl Systemd {
                 loaded: proxy.load_state().await? == "loaded",
                 active_state: proxy.active_state().await?,
                 sub_state: proxy.sub_state().await?,
+                pending: proxy.job().await?.0 != 0,
                 invocation: hex::encode(proxy.invocation_id().await?),
             })
         };

@@ -40,8 +40,8 @@ codes! {
     OutOfScope = "out_of_scope", retryable: false;
     /// The task names another node.
     WrongNode = "wrong_node", retryable: false;
-    /// The task was not accepted before its expiry.
-    Expired = "expired", retryable: true;
+    /// The task reached the node after its expiry, or never did.
+    Expired = "expired", retryable: false;
     /// The task was issued more than 5 minutes ahead of the node's clock.
     ClockSkew = "clock_skew", retryable: false;
     /// The payload is malformed, has an unknown field, or is valid for more than 30 days.

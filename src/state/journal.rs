@@ -122,10 +122,10 @@ impl State {
         Ok(())
     }
 
-    /// Also true of a task that has been forgotten.
-    pub fn is_acknowledged(&self, task_id: &str) -> Result<bool, Error> {
-        let sql = "SELECT NOT EXISTS (SELECT 1 FROM tasks WHERE task_id = ? AND acknowledged = 0)";
-        Ok(self.db.query_row(sql, [task_id], |row| row.get(0))?)
+    /// Whether every task has finished, and the controller has stored every result.
+    pub fn is_all_reported(&self) -> Result<bool, Error> {
+        let sql = "SELECT NOT EXISTS (SELECT 1 FROM tasks WHERE acknowledged = 0)";
+        Ok(self.db.query_row(sql, [], |row| row.get(0))?)
     }
 
     pub fn acknowledge(&self, task_id: &str) -> Result<(), Error> {

@@ -40,6 +40,8 @@ pub struct Home {
     pub path: PathBuf,
     /// The agent made the folder.
     pub ours: bool,
+    /// The agent is making it, so it may still be root's.
+    pub unfinished: bool,
     /// It was on shared storage when it was last seen.
     pub shared: bool,
 }
@@ -169,11 +171,9 @@ impl Record for Drained {
     const KIND: &str = "drain";
 }
 
-/// The agent removes itself once this task's result has been stored.
+/// The agent removes itself once all its results have been stored.
 #[derive(Serialize, Deserialize)]
-pub struct Uninstalling {
-    pub task_id: String,
-}
+pub struct Uninstalling {}
 
 impl Record for Uninstalling {
     const KIND: &str = "uninstall";

@@ -168,3 +168,20 @@ fn someone_elses_lock_on_passwd_is_waited_for_and_left_alone() {
     site.host().sh("rm /etc/passwd.lock");
     assert_has(&site.fleet.result_of(&task), json!({ "status": "success" }));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_tenant_gets_no_subordinate_ids_with_which_to_become_another() {
+    let site = Site::with_ana();
+    site.host().sh("useradd control; grep ^control: /etc/subuid");
+    assert!(!site.host().succeeds("grep ^ana: /etc/subuid /etc/subgid"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn her_environment_file_follows_her_uid() {
+    let site = Site::with_ana();
+    site.change("runtime.write_env_file", json!({ "name": "app", "owner": "ana" }));
+    site.change(PROVISION, user("ana", 20002));
+    assert_eq!(site.host().sh("stat -c %u:%g /etc/gpuaas/env/app.env"), "20002:20002");
+}

@@ -164,3 +164,20 @@ fn an_account_that_someone_made_anew_under_her_name_is_left_alone() {
     site.host().sh("userdel ana; useradd --uid 1500 ana");
     site.refuses(REVOKE, ana(), "not_managed");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_folder_that_someone_else_put_in_the_homes_place_is_never_taken_or_deleted() {
+    let site = Site::with_ana();
+    site.host().wrap("useradd", "exit 1");
+    assert_has(&site.run(PROVISION, user("bo", 20002)), json!({ "status": "failed" }));
+    site.host().sh("rm /usr/local/sbin/useradd; rm -r /home/ana");
+
+    for (name, uid) in [("ana", 20001), ("bo", 20002)] {
+        site.host().sh(&format!("mkdir /home/{name}; touch /home/{name}/dataset"));
+        site.refuses(PROVISION, user(name, uid), "conflict");
+        let report = site.run(REVOKE, json!({ "username_on_node": name }));
+        assert_has(&report, json!({ "status": "success", "output": { "home_absent_after": false } }));
+        assert!(site.host().has(&format!("/home/{name}/dataset")));
+    }
+}

@@ -74,6 +74,12 @@ fn values_arrive_exactly_and_only_a_change_disturbs_a_service() {
         );
     }
 
+    let as_root = json!({"name": "other", "user": "root", "command": "true", "env_files": "app"});
+    fleet.run("node1", INSTALL, as_root).ended_as("conflict", "nobody would own");
+    fleet
+        .run("node1", WRITE_ENV, json!({"name": "app", "owner": "daemon"}))
+        .ended_as("conflict", "reads as nobody");
+
     let before = reloads(&fleet);
     assert_eq!(fleet.run("node1", INSTALL, unit.clone()).succeeded().unchanged().output["main_pid"], *pid);
     assert_eq!(reloads(&fleet), before);
@@ -141,6 +147,13 @@ fn a_failing_service_explains_itself_and_a_cut_install_is_repaired() {
         ["write gpuaas-svc-app.service", "reload systemd", "restart gpuaas-svc-app.service"]
     );
     assert_eq!(strings(&fleet, &repaired.output["main_pid"], "cmdline"), ["sleep", "8888"]);
+
+    // A start that waits for the network leaves the unit inactive, and must still be stopped.
+    fleet.sh("node1", "systemctl stop gpuaas-svc-app network-online.target; \
+        systemd-run --no-block --unit=slow-network -p Type=oneshot -p Before=network-online.target sleep 9999; \
+        systemctl start --no-block gpuaas-svc-app; systemctl list-jobs | grep gpuaas-svc-app");
+    assert!(control(&fleet, "app", "stop").succeeded().changed);
+    assert!(!fleet.holds("node1", "systemctl list-jobs | grep gpuaas-svc-app"));
 
     fleet.sh("node1", "echo '[Service]' > /etc/systemd/system/gpuaas-svc-theirs.service");
     fleet

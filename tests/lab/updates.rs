@@ -29,8 +29,9 @@ fn newer(fleet: &Fleet) -> Package {
 
 /// A package whose agent is a script, which also makes it quick to pack.
 fn scripted(folder: &Path, script: &str) -> Package {
-    std::fs::write(folder.join("agent"), format!("#!/bin/sh\n{script}\n")).unwrap();
-    Package::new(Product::Agent, folder.join("agent"))
+    let path = folder.join(uuid::Uuid::new_v4().to_string());
+    std::fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
+    Package::new(Product::Agent, path)
 }
 
 fn with(mut params: Value, changes: Value) -> Value {

@@ -19,7 +19,10 @@ use crate::state::records::{ManagedService, ManagedUser, service_unit};
 
 /// What a reboot would interrupt, and a drain waits for.
 async fn tenant_work(cx: &Context) -> Result<Vec<String>, Failure> {
-    let mut work = Vec::new();
+    // These first: one that ends while the rest is read has by then left its work for us to find.
+    let arriving = cx.node.arriving.borrow().clone();
+    let mut work: Vec<_> =
+        arriving.iter().filter_map(|task| Some(format!("a running {} task", task.upgrade()?))).collect();
     for user in cx.state().all::<ManagedUser>()? {
         let running = processes::of_user(user.uid).len();
         work.extend((running > 0).then(|| format!("{} of user {}", count(running, "process"), user.name)));

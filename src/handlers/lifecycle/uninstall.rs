@@ -6,15 +6,25 @@ use crate::catalog::values::AbsolutePath;
 use crate::handlers::{Context, Handler, Node};
 use crate::host::installation;
 use crate::protocol::{Failure, fail};
-use crate::state::records::{TENANT_KINDS, Uninstalling};
+use crate::state::Record;
+use crate::state::records::{InstalledLines, KeptHome, TENANT_KINDS, Uninstalling};
 
 impl Handler for Uninstall {
     type Step = &'static str;
 
     async fn plan(&self, cx: &Context) -> Result<Vec<&'static str>, Failure> {
         installation::require_packaged().await?;
-        let held: Vec<_> =
-            cx.state().holdings(TENANT_KINDS)?.iter().map(|it| format!("{} {}", it.kind, it.name)).collect();
+        let held: Vec<_> = cx
+            .state()
+            .holdings(&[TENANT_KINDS, &[KeptHome::KIND]].concat())?
+            .iter()
+            .map(|it| format!("{} {}", it.kind, it.name))
+            .collect();
+        let mut keys = cx.state().all::<InstalledLines>()?;
+        keys.retain(|installed| cx.policy().adopt_users.contains(&installed.username));
+        // An adopted account never leaves the ledger, so it cannot be a reason to refuse.
+        keys.iter()
+            .for_each(|keys| cx.warn(format!("the keys installed for {} stay on the host", keys.username)));
         if !held.is_empty() && !self.force {
             fail!(Busy, "the node still holds {}; force=true leaves these behind", held.join(", "));
         }
@@ -24,7 +34,7 @@ impl Handler for Uninstall {
 
     async fn apply(&self, _: &'static str, cx: &Context) -> Result<(), Failure> {
         cx.hand_over()?;
-        Ok(cx.state().put(&Uninstalling { task_id: cx.task_id.clone() })?)
+        Ok(cx.state().put(&Uninstalling {})?)
     }
 
     async fn verify(&self, cx: &Context) -> Result<Uninstalled, Failure> {
@@ -43,11 +53,10 @@ impl Handler for Uninstall {
     }
 }
 
-/// Runs for as long as the agent does. The purge starts only once the controller has stored the result.
+/// Runs for as long as the agent does. The purge starts only once the controller has stored every result.
 pub async fn uninstall_once_reported(node: &Node) {
     let attempt = async || {
-        let Some(Uninstalling { task_id }) = node.state.get("")? else { return Ok(false) };
-        if !node.state.is_acknowledged(&task_id)? {
+        if node.state.get::<Uninstalling>("")?.is_none() || !node.state.is_all_reported()? {
             return Ok(false);
         }
         installation::copy_self_as_updater()?;

@@ -1,5 +1,5 @@
 use super::steps::{Action, Step};
-use super::{managed, status};
+use super::{managed, service_uid, status};
 use crate::catalog::services::{ServiceAction, ServiceControl, ServiceStatus};
 use crate::handlers::{Context, Handler, expect_nothing_left};
 use crate::host::journal;
@@ -38,7 +38,12 @@ impl Handler for ServiceControl {
         expect_nothing_left(&self.plan(cx).await?)?;
         let mut status = status(&self.name).await?;
         if self.action == ServiceAction::Logs {
-            let query = journal::Query { unit: Some(&status.unit), tail: self.tail, ..Default::default() };
+            let query = journal::Query {
+                unit: Some(&status.unit),
+                uid: service_uid(&self.name, cx).await,
+                tail: self.tail,
+                ..Default::default()
+            };
             status.logs = Some(query.read().await?.lines);
         }
         Ok(status)

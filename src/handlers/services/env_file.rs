@@ -1,5 +1,5 @@
-use super::account;
 use super::steps::{Action, Step};
+use super::{account, check_reader};
 use crate::catalog::services::{RuntimeName, WriteEnvFile, WrittenEnvFile};
 use crate::catalog::users::DesiredState;
 use crate::handlers::{Context, Handler, allocation_of, expect_nothing_left};
@@ -48,11 +48,9 @@ impl Handler for WriteEnvFile {
     fn reserve(&self, _: &[Step], cx: &Context) -> Result<(), Failure> {
         let allocation_id = allocation_of::<ManagedEnvFile>(&self.name, self.allocation_id, cx)?;
         if self.desired_state == DesiredState::Present {
-            cx.state().put(&ManagedEnvFile {
-                name: self.name.clone(),
-                owner: self.owner.clone(),
-                allocation_id,
-            })?;
+            let file = ManagedEnvFile { name: self.name.clone(), owner: self.owner.clone(), allocation_id };
+            cx.state().all()?.iter().try_for_each(|service| check_reader(&file, service))?;
+            cx.state().put(&file)?;
         }
         Ok(())
     }

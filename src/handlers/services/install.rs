@@ -1,5 +1,5 @@
 use super::steps::{Action, Step};
-use super::{account, managed, status};
+use super::{account, check_reader, managed, status};
 use crate::catalog::services::{InstallServiceUnit, Restart, ServiceStatus};
 use crate::catalog::values::Username;
 use crate::handlers::{Context, Handler, allocation_of, expect_nothing_left};
@@ -89,14 +89,16 @@ impl Handler for InstallServiceUnit {
         let Some(user) = self.wanted_as() else { return Ok(()) };
         let before = cx.state().get::<ManagedService>(&self.name)?;
         let rewrite = steps.iter().any(|step| matches!(step.1, Action::WriteUnit(_)));
-        Ok(cx.state().put(&ManagedService {
+        let service = ManagedService {
             name: self.name.clone(),
             user: user.clone(),
             env_files: self.env_files.clone(),
             needs_reload: rewrite || before.as_ref().is_some_and(|before| before.needs_reload),
             outdated_run: before.and_then(|before| before.outdated_run),
             allocation_id,
-        })?)
+        };
+        cx.state().all()?.iter().try_for_each(|file| check_reader(file, &service))?;
+        Ok(cx.state().put(&service)?)
     }
 
     async fn apply(&self, step: Step, cx: &Context) -> Result<(), Failure> {

@@ -61,7 +61,7 @@ impl Step {
             Action::WriteUnit(content) => systemd::write_unit(&unit, &content),
             Action::SetEnabled(enabled) => Systemd::connect().await?.set_enabled(&unit, enabled).await,
             Action::Reload => reload(&name, cx).await,
-            Action::Start | Action::Restart => start(&unit).await,
+            Action::Start | Action::Restart => start(&unit, super::service_uid(&name, cx).await).await,
             Action::Stop => Systemd::connect().await?.stop(&unit).await,
             Action::Remove => {
                 let systemd = Systemd::connect().await?;
@@ -90,26 +90,43 @@ async fn reload(name: &RuntimeName, cx: &Context) -> Result<(), Failure> {
     }
 }
 
-async fn start(unit: &str) -> Result<(), Failure> {
+async fn start(unit: &str, uid: Option<u32>) -> Result<(), Failure> {
     let (systemd, since) = (Systemd::connect().await?, Some(Micros::now()));
     if systemd.restart(unit).await? {
         let started = systemd.state(unit).await?;
         tokio::time::sleep(PROVING_TIME).await;
-        if started.is_running() && systemd.state(unit).await? == started {
+        let later = systemd.state(unit).await?;
+        if later.is_running() && later.invocation == started.invocation {
             return Ok(());
         }
     }
     // Or systemd would go on restarting it behind a task that said it had failed.
     systemd.stop(unit).await?;
-    let log = journal::Query { unit: Some(unit), since, tail: 80, ..Default::default() };
+    let log = journal::Query { unit: Some(unit), uid, since, tail: 80, ..Default::default() };
     Err(log.failure(Code::CommandFailed, &format!("{unit} ended at once")).await)
 }
 
 /// What must go with a user: a service of hers would start again as whoever next has her name or uid.
 pub fn removals_for(user: &Username, cx: &Context) -> Result<Vec<Step>, Failure> {
     let services = cx.state().all::<ManagedService>()?.into_iter().filter(|service| service.user == *user);
-    let files =
-        cx.state().all::<ManagedEnvFile>()?.into_iter().filter(|file| file.owner.as_ref() == Some(user));
     let services = services.map(|service| Step(service.name, Action::Remove));
-    Ok(services.chain(files.map(|file| Step(file.name, Action::RemoveEnvFile))).collect())
+    Ok(services
+        .chain(files_of(user, cx)?.into_iter().map(|name| Step(name, Action::RemoveEnvFile)))
+        .collect())
+}
+
+/// Looks again, since another task may have given the name to someone else since the plan.
+pub async fn remove_if_still_hers(step: Step, user: &Username, cx: &Context) -> Result<(), Failure> {
+    let still_hers = removals_for(user, cx)?.iter().any(|hers| hers.to_string() == step.to_string());
+    if still_hers { step.take(cx).await } else { Ok(()) }
+}
+
+/// For a user whose ids are changing.
+pub fn transfer_files(user: &Username, to: Owner, cx: &Context) -> Result<(), Failure> {
+    files_of(user, cx)?.iter().try_for_each(|name| env_files::give(name, to))
+}
+
+fn files_of(user: &Username, cx: &Context) -> Result<Vec<RuntimeName>, Failure> {
+    let files = cx.state().all::<ManagedEnvFile>()?.into_iter();
+    Ok(files.filter(|file| file.owner.as_ref() == Some(user)).map(|file| file.name).collect())
 }

@@ -8,7 +8,7 @@ use super::{
     Standing, Tenant, confined_home, emptied_groups, not_managed, remove_group_if_emptied, standing,
 };
 use crate::catalog::users::{ProvisionUser, ProvisionedUser};
-use crate::handlers::{Context, Handler, allocation_of, expect_nothing_left};
+use crate::handlers::{Context, Handler, allocation_of, expect_nothing_left, services};
 use crate::host::accounts::{self, Account};
 use crate::host::isolated::Job;
 use crate::host::key_files::KeyFiles;
@@ -17,8 +17,6 @@ use crate::host::tree::{Owner, Sweep, Treatment};
 use crate::host::{homes, processes};
 use crate::protocol::{Code, Failure, fail};
 use crate::state::records::{Home, KeptHome, ManagedGroup, ManagedUser, TENANT_KINDS};
-
-const HOME: &str = "home";
 
 impl ProvisionUser {
     fn installation(&self) -> Installation<'_> {
@@ -107,8 +105,16 @@ impl ProvisionUser {
             (None, None) => format!("/home/{name}").into(),
         };
         let found = homes::Inspect(confined_home(&path, cx)?).run().await?;
-        let ours = found.owner.is_none() || known.is_some_and(|known| known.ours);
-        Ok((Home { path, ours, shared: found.shared }, found.owner))
+        // A folder is ours only once we start to make it. Until then, someone else may.
+        let known = known.filter(|_| found.owner.is_some());
+        let (ours, unfinished) = known.map_or((false, false), |known| (known.ours, known.unfinished));
+        Ok((Home { path, ours, unfinished, shared: found.shared }, found.owner))
+    }
+
+    fn note_home(&self, unfinished: bool, cx: &Context) -> Result<(), Failure> {
+        let Some(mut user) = cx.state().get::<ManagedUser>(&self.username_on_node)? else { return Ok(()) };
+        user.home = Home { ours: true, unfinished, ..user.home };
+        Ok(cx.state().put(&user)?)
     }
 
     /// Refuses what the ledger has promised to someone else, though the host may not show it yet.
@@ -174,16 +180,15 @@ impl Handler for ProvisionUser {
         if self.sudo {
             sudoers::require_sudo()?;
         }
-        let observed = self.observe(cx).await?;
-        cx.remember(HOME, observed.home.clone())?;
-        provision_plan::plan(self, &observed)
+        provision_plan::plan(self, &self.observe(cx).await?)
     }
 
     fn reserve(&self, steps: &[Step], cx: &Context) -> Result<(), Failure> {
         let name = &self.username_on_node;
         let before = cx.state().get::<ManagedUser>(name)?;
         let kept = cx.state().get::<KeptHome>(name)?;
-        let Some(home) = cx.recall(HOME)? else { fail!(HostError, "the plan named no home") };
+        let home = steps.first().map(|step| &step.home).or(before.as_ref().map(|before| &before.home));
+        let Some(home) = home.cloned() else { fail!(HostError, "the plan named no home") };
         let former_gids = before
             .iter()
             .flat_map(|before| before.gids.clone())
@@ -212,7 +217,7 @@ impl Handler for ProvisionUser {
         self.installation().reserve(cx)
     }
 
-    async fn apply(&self, Step { account, action }: Step, cx: &Context) -> Result<(), Failure> {
+    async fn apply(&self, Step { account, action, .. }: Step, cx: &Context) -> Result<(), Failure> {
         let (name, owner) = (&self.username_on_node, Owner { uid: account.uid, gid: account.gid });
         match action {
             Action::WithdrawSudo => sudoers::withdraw(name),
@@ -220,13 +225,19 @@ impl Handler for ProvisionUser {
             Action::CreateGroup { name, gid } => accounts::editor().await.create_group(&name, gid).await,
             Action::CreateAccount { groups } => accounts::editor().await.create(&account, &groups).await,
             Action::ChangeIds { from } => {
+                services::transfer_files(name, owner, cx)?;
                 Sweep(Treatment::Transfer { from, to: owner }).run().await?;
                 accounts::editor().await.set_ids(&account).await
             }
             Action::PointAtHome => accounts::editor().await.set_home(name, &account.home).await,
             Action::SetGroups(groups) => accounts::editor().await.set_groups(name, &groups).await,
             Action::Reopen => accounts::editor().await.open(name).await,
-            Action::CreateHome | Action::TransferHome => {
+            Action::CreateHome => {
+                self.note_home(true, cx)?;
+                homes::Create { home: confined_home(&account.home, cx)?, owner }.run().await?;
+                self.note_home(false, cx)
+            }
+            Action::TransferHome => {
                 homes::Create { home: confined_home(&account.home, cx)?, owner }.run().await
             }
             Action::InstallKeys(_) => {
@@ -256,6 +267,7 @@ impl Handler for ProvisionUser {
                 former_uid: None,
                 gids: self.gids().collect(),
                 sudo: self.sudo,
+                home: Home { unfinished: false, ..observed.home },
                 ..record
             })?;
             self.installation().settle(cx)

@@ -31,6 +31,7 @@ pub struct Observed {
 #[derive(Debug, PartialEq)]
 pub struct Step {
     pub account: Account,
+    pub home: Home,
     pub action: Action,
 }
 
@@ -112,7 +113,10 @@ pub fn plan(want: &ProvisionUser, have: &Observed) -> Result<Vec<Step>, Failure>
     }
     let left_behind = have.spare_groups.iter().filter(|group| want.gids().all(|gid| gid != group.gid));
     actions.extend(left_behind.map(|group| Action::RemoveGroup { name: group.name.clone(), gid: group.gid }));
-    Ok(actions.into_iter().map(|action| Step { account: account.clone(), action }).collect())
+    Ok(actions
+        .into_iter()
+        .map(|action| Step { account: account.clone(), home: have.home.clone(), action })
+        .collect())
 }
 
 fn primary_group(account: &Account, have: &Observed) -> Vec<Action> {
@@ -158,7 +162,7 @@ fn home(account: &Account, have: &Observed) -> Result<Option<Action>, Failure> {
     match owner.uid {
         _ if may_change && current == Some(owner) && owner != wanted => Ok(Some(Action::TransferHome)),
         uid if uid == account.uid => Ok(None),
-        0 if have.home.ours => Ok(Some(Action::CreateHome)),
+        0 if have.home.unfinished => Ok(Some(Action::CreateHome)),
         uid if may_change && current.is_some_and(|current| current.uid == uid) => {
             Ok(Some(Action::TransferHome))
         }
@@ -185,7 +189,7 @@ mod tests {
             "username_on_node": "ana", "uid": 20001, "gid": 20001, "supplemental_gids": [30001], "ssh_public_keys": key_line(1),
         });
         let want: ProvisionUser = crate::catalog::tests::parse(params).unwrap();
-        let home = Home { path: "/home/ana".into(), ours: true, shared: false };
+        let home = Home { path: "/home/ana".into(), ours: true, unfinished: false, shared: false };
         let mut have = Observed {
             account: Some(wanted_account(&want, &home)),
             open: true,
@@ -211,7 +215,10 @@ mod tests {
             (|_| {}, &[]),
             (|have| have.sudo = Rule::Altered, &["grant sudo to ana"]),
             (|have| have.open = false, &["unlock the account ana"]),
-            (|have| have.home_owner = Some(Owner { uid: 0, gid: 0 }), &["create home /home/ana"]),
+            (
+                |have| (have.home.unfinished, have.home_owner) = (true, Some(Owner { uid: 0, gid: 0 })),
+                &["create home /home/ana"],
+            ),
             (
                 |have| have.local_groups.push(group("docker", 999, &["ana"])),
                 &["set the supplemental groups of ana to [30001]"],

@@ -14,6 +14,7 @@ use crate::catalog::values::Username;
 use crate::handlers::{Context, Handler, expect_nothing_left, services};
 use crate::host::accounts::{self, Account};
 use crate::host::authorized_keys::Edit;
+use crate::host::homes::Found;
 use crate::host::isolated::Job;
 use crate::host::key_files::KeyFiles;
 use crate::host::sudoers::{self, Rule};
@@ -83,16 +84,21 @@ impl RevokeUser {
             Standing::Managed(record, account) => (Some(record), account),
             Standing::Unknown => (None, None),
         };
-        let kept = cx.state().get::<KeptHome>(name)?.map(|kept| kept.home);
-        let mut home = record.as_ref().map(|record| record.home.clone()).or(kept);
+        let kept = cx.state().get::<KeptHome>(name)?;
+        let uids: Vec<_> =
+            record.iter().flat_map(ManagedUser::uids).chain(kept.iter().map(|kept| kept.uid)).collect();
+        let mut home = record.as_ref().map(|record| record.home.clone()).or(kept.map(|kept| kept.home));
         if let Some(known) = &mut home {
             known.shared |= mounts::Table::read()?.is_shared(&known.path);
             if !known.shared {
                 let inspect = async { homes::Inspect(confined_home(&known.path, cx)?).run().await };
                 // A home that cannot be inspected counts as there. Deleting it will say what is wrong.
                 match inspect.await {
-                    Ok(found) if found.owner.is_none() => home = None,
-                    Ok(found) => known.shared = found.shared,
+                    Ok(Found { owner: None, .. }) => home = None,
+                    Ok(Found { owner: Some(owner), shared }) => {
+                        known.shared = shared;
+                        known.ours &= uids.contains(&owner.uid) || (owner.uid == 0 && known.unfinished);
+                    }
                     Err(_) => {}
                 }
             }
@@ -164,15 +170,16 @@ impl Handler for RevokeUser {
     const PERSEVERES: bool = true;
 
     async fn plan(&self, cx: &Context) -> Result<Vec<Step>, Failure> {
-        let seen = self.observe(cx).await?;
+        let (name, seen) = (&self.username_on_node, self.observe(cx).await?);
         cx.remember(BEFORE, Before { account: seen.account.is_some(), home: seen.home.is_some() })?;
         match &seen.home {
             Some(home) if home.shared => {
                 cx.warn(format!("{} is a mount or on shared storage, so it is kept", home.path.display()))
             }
-            Some(home) if !home.ours => {
-                cx.warn(format!("the agent did not make {}, so it is kept", home.path.display()))
-            }
+            Some(home) if !home.ours => cx.warn(format!(
+                "{} is not a folder that the agent made for {name}, so it is kept",
+                home.path.display()
+            )),
             _ => {}
         }
         self.steps(&seen, cx).await
@@ -184,7 +191,7 @@ impl Handler for RevokeUser {
             Action::WithdrawSudo => sudoers::withdraw(&name),
             Action::StopLingering => sessions::stop_lingering(&name).await,
             Action::RemoveCrontab => sessions::remove_crontab(&name),
-            Action::RemoveRuntime(step) => step.take(cx).await,
+            Action::RemoveRuntime(step) => services::remove_if_still_hers(step, &name, cx).await,
             Action::EndProcesses(uid) => sessions::end_all(uid).await,
             Action::WithdrawKeys(account) => {
                 let keys = Keys::read(&Tenant { account, adopted: false }, cx).await?;

@@ -11,5 +11,9 @@ while [ "$status" -eq "$REBOOT" ]; do
     # New namespaces each time, or the last boot's bridges and firewall rules would still be there.
     unshare --mount --net sh ./boot.sh
     status=$?
-    find "$CGROUP/boot" -depth -type d -delete
+    # A command that entered as the machine went down is still in its cgroup, which cannot go until it does.
+    while [ -d "$CGROUP/boot" ]; do
+        echo 1 > "$CGROUP/boot/cgroup.kill"
+        find "$CGROUP/boot" -depth -type d -delete 2> /dev/null || sleep 0.05
+    done
 done

@@ -14,6 +14,8 @@ on_switch ip link set "$PLUG" master "$JACK" up
 ip address add "$ADDRESS" dev eth0
 ip link set eth0 up
 ip link set lo up
+# A Docker that has to turn this on also drops whatever else is forwarded, Podman's published ports included.
+echo 1 > /proc/sys/net/ipv4/ip_forward
 
 # `volatile` skips fsync, which on a shared disk waits for everyone's writes. It needs a new work folder.
 rm -rf work

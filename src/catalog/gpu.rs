@@ -271,7 +271,7 @@ impl Fault {
 /// What has a GPU. The kind is text, so that a release can read the holders of a later one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Holder {
-    /// The kind of ledger entry, such as `container` or `compose project`.
+    /// The kind of ledger entry, such as `workload`.
     pub kind: String,
     pub name: String,
 }

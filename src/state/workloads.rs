@@ -32,6 +32,8 @@ pub struct Launch {
     pub task_id: String,
     /// The containers that were there before it, which undoing it leaves alone.
     pub found: Vec<String>,
+    /// The services from before it, which undoing it lists again.
+    pub former_services: Vec<String>,
 }
 
 /// A folder or file of the host that a container has mounted.

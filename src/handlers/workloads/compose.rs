@@ -183,6 +183,7 @@ impl Handler for ComposeLaunch {
                 site.engine.pull(&image, self.registry_auth.as_ref().filter(|_| sends_login)).await
             }
             Action::Create(up) => self.up(up, &site, cx).await,
+            Action::Remove(container) => site.remove(&container).await,
             Action::Start(container) => site.start(&container, cx).await,
         }
     }

@@ -47,6 +47,7 @@ pub struct Step<C> {
 
 pub enum Action<C> {
     Pull { image: Image, sends_login: bool },
+    Remove(Box<Container>),
     Create(C),
     Start(Box<Container>),
 }
@@ -55,6 +56,7 @@ impl<C: fmt::Display> fmt::Display for Step<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.action {
             Action::Pull { image, .. } => write!(f, "pull {image}"),
+            Action::Remove(container) => write!(f, "remove the old container {}", container.name()),
             Action::Start(container) => write!(f, "start container {}", container.name()),
             Action::Create(creation) => {
                 let addresses: Vec<_> =
@@ -126,19 +128,23 @@ impl Request<'_> {
             allocation_id: self.allocation_id,
             services: self.services.clone(),
             binds: self.binds.clone(),
-            launch: Launch { task_id: cx.task_id.clone(), found: Vec::new() },
+            launch: Launch { task_id: cx.task_id.clone(), found: Vec::new(), former_services: Vec::new() },
             finished: Vec::new(),
             stopped: false,
             boot_id: machine::boot_id()?,
         };
         let containers = containers(&engine, &workload).await?;
         if let Some(current) = current {
-            workload.finished = current.finished;
-            // After a crash, some of what is there is this launch's own.
-            workload.launch.found = match current.launch.task_id == cx.task_id {
-                true => current.launch.found,
-                false => containers.iter().map(|container| container.id.clone()).collect(),
-            };
+            // These change only once the launch has succeeded.
+            (workload.finished, workload.stopped, workload.boot_id) =
+                (current.finished, current.stopped, current.boot_id);
+            if current.launch.task_id == cx.task_id {
+                // After a crash, some of what is there is this launch's own.
+                workload.launch = current.launch;
+            } else {
+                workload.launch.found = containers.iter().map(|container| container.id.clone()).collect();
+                workload.launch.former_services = current.services;
+            }
         }
         Ok(Site { engine, workload, containers, pool: None, gpus: Vec::new() })
     }
@@ -260,6 +266,12 @@ impl Site {
         Ok(cx.state().atomically(|| cx.state().use_gpus(&Tenure::of(&self.workload)))?)
     }
 
+    /// Its volumes stay.
+    pub async fn remove(&self, container: &Container) -> Result<(), Failure> {
+        self.engine.stop(container, None).await?;
+        self.engine.remove(container, false).await
+    }
+
     pub async fn start(&self, container: &Container, cx: &Context) -> Result<(), Failure> {
         self.use_gpus(cx)?;
         watch::start(&self.engine, &self.workload, container).await
@@ -348,9 +360,17 @@ pub async fn undo(name: &WorkloadName, cx: &Context) -> Result<(), Failure> {
         }
     };
     settle(&workload, &left, cx.state())?;
-    if left.is_empty() {
-        remove::retire(&engine, &workload, cx.state()).await
-    } else {
-        prune_files(&workload, &left)
+    if left.len() < found.len() {
+        cx.warn(
+            "what the launch had already replaced is gone; launch the earlier parameters to have it back",
+        );
     }
+    if left.is_empty() {
+        return remove::retire(&engine, &workload, cx.state()).await;
+    }
+    let former = workload.launch.former_services.clone();
+    if !former.is_empty() {
+        cx.state().amend_workload(name, |workload| workload.services = former)?;
+    }
+    prune_files(&workload, &left)
 }

@@ -5,31 +5,23 @@ use std::fmt;
 use super::launch::{self, Action, Request, Site, Step};
 use crate::catalog::workloads::{Kind, OciLaunch, OciStatus, Source, WorkloadName};
 use crate::handlers::{Context, Handler};
-use crate::host::containers::Asset;
 use crate::host::containers::spec::{Spec, volume_name};
+use crate::host::containers::{Asset, Container};
 use crate::protocol::Failure;
 use crate::state::workloads::Bind;
 
 pub struct Creation {
     name: WorkloadName,
     spec: Box<Spec>,
-    occasion: Occasion,
-}
-
-#[derive(PartialEq)]
-enum Occasion {
-    New,
-    Changed,
-    /// Nothing differs yet, but the pull may bring another image.
-    Pulled,
+    /// A container that differs in nothing yet, though the pull may bring another image.
+    incumbent: Option<Box<Container>>,
 }
 
 impl fmt::Display for Creation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.occasion {
-            Occasion::New => write!(f, "run container {}", self.name),
-            Occasion::Changed => write!(f, "replace container {}", self.name),
-            Occasion::Pulled => write!(f, "replace container {} if its image has changed", self.name),
+        match self.incumbent {
+            None => write!(f, "run container {}", self.name),
+            Some(_) => write!(f, "replace container {} if its image has changed", self.name),
         }
     }
 }
@@ -61,14 +53,11 @@ impl OciLaunch {
 
     async fn create(&self, creation: Creation, site: &Site, cx: &Context) -> Result<(), Failure> {
         let engine = &site.engine;
-        if let Some(old) = site.containers.first() {
-            if creation.occasion == Occasion::Pulled
-                && engine.image(&self.image.to_string()).await?.is_some_and(|image| image.id == old.image_id)
-            {
+        if let Some(old) = &creation.incumbent {
+            if engine.image(&self.image.to_string()).await?.is_some_and(|image| image.id == old.image_id) {
                 return site.start(old, cx).await;
             }
-            engine.stop(old, None).await?;
-            engine.remove(old, false).await?;
+            site.remove(old).await?;
         }
         for volume in self.volumes() {
             engine.ensure_volume(&volume, &self.name).await?;
@@ -98,19 +87,19 @@ impl Handler for OciLaunch {
         let gpus = site.choose_gpus(&request, cx).await?.pop().unwrap_or_default();
         let spec = Box::new(Spec::new(self, &gpus)?);
 
-        let occasion = match site.containers.first() {
-            None => Some(Occasion::New),
-            Some(old) if old.labels().spec() != spec.labels.spec() => Some(Occasion::Changed),
-            Some(_) if must_pull => Some(Occasion::Pulled),
-            Some(old) => image.filter(|image| image.id != old.image_id).map(|_| Occasion::Changed),
-        };
+        let old = site.containers.first().cloned().map(Box::new);
+        let same_spec = old.as_ref().is_some_and(|old| old.labels().spec() == spec.labels.spec());
+        let same_image = old.as_ref().zip(image).is_some_and(|(old, image)| old.image_id == image.id);
+        let create = |incumbent| Action::Create(Creation { name: self.name.clone(), spec, incumbent });
+
         let mut actions =
             Vec::from_iter(must_pull.then(|| Action::Pull { image: self.image.clone(), sends_login: true }));
-        match occasion {
-            Some(occasion) => {
-                actions.push(Action::Create(Creation { name: self.name.clone(), spec, occasion }))
-            }
-            None => actions.extend(site.starts()),
+        if same_spec && must_pull {
+            actions.push(create(old));
+        } else if same_spec && same_image {
+            actions.extend(site.starts());
+        } else {
+            actions.extend(old.map(Action::Remove).into_iter().chain([create(None)]));
         }
         Ok(site.steps(actions))
     }
@@ -123,6 +112,7 @@ impl Handler for OciLaunch {
         match action {
             Action::Pull { image, .. } => site.engine.pull(&image, self.registry_auth.as_ref()).await,
             Action::Create(creation) => self.create(creation, &site, cx).await,
+            Action::Remove(container) => site.remove(&container).await,
             Action::Start(container) => site.start(&container, cx).await,
         }
     }

@@ -195,7 +195,11 @@ impl Engine {
         let seconds = seconds.map(|seconds| seconds.to_string());
         let query = seconds.as_deref().map(|seconds| ("t", seconds));
         let call = self.api.post(&format!("/containers/{}/stop", container.id), query.as_slice());
-        if_found(call.send(&format!("stop container {}", container.name())).await).map(drop)
+        let Err(failure) = call.send(&format!("stop container {}", container.name())).await else {
+            return Ok(());
+        };
+        // Podman also reports trouble in tidying up after a container that did stop.
+        if self.inspect(&container.id).await?.is_none_or(|now| now.is_down()) { Ok(()) } else { Err(failure) }
     }
 
     /// Kills it if it still runs.

@@ -1,7 +1,9 @@
 //! What the lab's two engines cannot show, against scripted ones.
 
+use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixListener;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
@@ -12,6 +14,7 @@ use super::*;
 use crate::catalog::gpu::Gpu;
 use crate::catalog::tests::parse;
 use crate::catalog::workloads::OciLaunch;
+use crate::host::progress;
 use crate::protocol::Code;
 
 struct Mock {
@@ -86,7 +89,13 @@ async fn an_error_at_the_end_of_a_200_fails_the_pull() {
         "{\"status\":\"Downloading\",\"id\":\"a\"}\n{\"errorDetail\":{\"message\":\"no space left\"}}",
     ] {
         let mock = mock(Runtime::Docker, "1", ["1.24", "1.45"], reply).await;
-        let failure = mock.engine.pull(&launch().image, None).await.unwrap_err();
+        let shown = Rc::new(RefCell::new(String::new()));
+        let sink = Rc::new({
+            let shown = shown.clone();
+            move |line: &str| shown.borrow_mut().push_str(line)
+        });
+        let failure = progress::capture(sink, mock.engine.pull(&launch().image, None)).await.unwrap_err();
+        assert_eq!(*shown.borrow(), "a: Downloading");
         assert_eq!(failure.message, "docker cannot pull reg.example:5000/ml/train:latest: no space left");
     }
 }

@@ -63,7 +63,7 @@ fn write_all(task: &ComposeLaunch, folder: &Path) -> io::Result<()> {
         for above in path.ancestors().skip(1).take_while(|above| above.starts_with(folder)) {
             fs::set_permissions(above, Permissions::from_mode(0o755))?;
         }
-        file::replace(&path, &content.0, file::PUBLIC)?;
+        file::replace(&path, &content.0, if content.0.starts_with("#!") { 0o755 } else { file::PUBLIC })?;
     }
     Ok(())
 }

@@ -134,7 +134,7 @@ fn only_allocation_handlers_use_a_sibling_family() {
         let [top, name, ..] = path else { return None };
         let place = root().join("src/handlers").join(name);
         let exists = place.is_dir() || place.with_extension("rs").is_file();
-        (top == "handlers" && exists && name != "context").then(|| name.clone())
+        (top == "handlers" && exists && !["context", "census"].contains(&name.as_str())).then(|| name.clone())
     };
     assert_none(imports("handlers").into_iter().filter_map(|(module, path)| {
         let (user, used) = (family(&module)?, family(&path)?);

@@ -111,7 +111,7 @@ impl Engine {
             Event::Delivered(delivery) if self.inbox.len() < CREDIT => self.inbox.push_back(delivery),
             Event::Delivered(_) => tracing::warn!("dropped a task that the controller had no credit for"),
             Event::Cancelled(cancel) => self.cancel(&cancel)?,
-            Event::EventAcknowledged(event_id) => node.state.forget_event(&event_id)?,
+            Event::ReportStored(event_id) => node.state.forget_event(&event_id)?,
             Event::Acknowledged(task_id) => {
                 node.state.acknowledge(&task_id)?;
                 node.acknowledged.notify_one();

@@ -23,6 +23,7 @@ use crate::state::{self, Unfinished};
 const MOST_CRASHES: u32 = 3;
 /// How long a task gets to finish when the agent is told to stop. After that it runs again at the next start.
 const STOP_GRACE: Duration = Duration::from_secs(5);
+const UNDO_DEADLINE: Duration = Duration::from_secs(120);
 pub const JOURNAL_RETRY: Duration = Duration::from_secs(1);
 
 /// What every run shares.
@@ -82,11 +83,24 @@ pub async fn execute(shared: Rc<Shared>, task_id: &str, cancel: CancellationToke
         outcome = attempt => outcome,
         () = agent_stops => return drop(state.count_attempt(task_id, -1)),
     };
+    if outcome.is_err() && !cx.dry_run {
+        undo(&shared.gate, &signed, &cx).await;
+    }
     let result = shared.gate.conclude(task_id, signed.digest(), cx.account(outcome.is_ok()), outcome);
     persist(|| state.finish(task_id, &result)).await;
     // First, so that whoever has the result also sees who holds the GPUs now.
     shared.report_gpus();
     shared.outbox.push(Item::ResultOf(task_id.into()));
+}
+
+/// The task's own failure stays its result, so trouble here is a warning.
+async fn undo(gate: &Gate, signed: &Signed, cx: &Context) {
+    let Ok(prepared) = gate.recall(signed).and_then(|task| gate.prepare(&task)) else { return };
+    match tokio::time::timeout(UNDO_DEADLINE, prepared.work.undo(cx)).await {
+        Ok(Ok(())) => {}
+        Ok(Err(failure)) => cx.warn(format!("could not undo the task: {failure}")),
+        Err(_) => cx.warn(format!("could not undo the task within {}", show_duration(UNDO_DEADLINE))),
+    }
 }
 
 /// A task has no way forward without its journal, so it waits out a full disk.

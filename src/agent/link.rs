@@ -28,7 +28,8 @@ pub enum Event {
     Delivered(Delivery),
     Cancelled(Signed),
     Acknowledged(String),
-    EventAcknowledged(String),
+    /// The controller has the node event with this id.
+    ReportStored(String),
     Disconnected(String),
 }
 
@@ -115,7 +116,7 @@ async fn converse(
                 Some(Down::Delivery(delivery)) => Some(Event::Delivered(delivery)),
                 Some(Down::Cancel(cancel)) => Some(Event::Cancelled(cancel)),
                 Some(Down::AcknowledgedTaskId(id)) => Some(Event::Acknowledged(id)),
-                Some(Down::AcknowledgedEventId(id)) => Some(Event::EventAcknowledged(id)),
+                Some(Down::AcknowledgedEventId(id)) => Some(Event::ReportStored(id)),
                 Some(Down::Heartbeat(_) | Down::Welcome(_)) | None => None,
             };
         }

@@ -13,6 +13,7 @@ pub trait Runnable {
     fn resources(&self) -> Vec<Resource>;
     /// Gives the output as JSON, which is empty for a dry run.
     fn conduct<'a>(&'a self, cx: &'a Context) -> LocalBoxFuture<'a, Result<String, Failure>>;
+    fn undo<'a>(&'a self, cx: &'a Context) -> LocalBoxFuture<'a, Result<(), Failure>>;
 }
 
 impl<T: Handler> Runnable for T {
@@ -29,6 +30,10 @@ impl<T: Handler> Runnable for T {
             let Some(output) = handlers::conduct(self, cx).await? else { return Ok(String::new()) };
             serde_json::to_string(&output).cannot("encode the output")
         })
+    }
+
+    fn undo<'a>(&'a self, cx: &'a Context) -> LocalBoxFuture<'a, Result<(), Failure>> {
+        Box::pin(Handler::undo(self, cx))
     }
 }
 

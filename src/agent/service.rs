@@ -82,6 +82,7 @@ pub async fn run(settings: Settings, version: &'static str) -> anyhow::Result<()
     let engine = Engine::resume(shared.clone(), link_log)?;
     spawn_local(gpu_watch::run(shared.clone(), settings.gpu_check_interval));
     spawn_local(async move { shared.outbox.send_forever(&shared.node.state).await });
+    spawn_local(handlers::workloads::restore(node.clone()));
     spawn_local(async move { handlers::uninstall_once_reported(&node).await });
     engine.run(events, stop).await;
     tracing::info!("stopped");

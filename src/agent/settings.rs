@@ -42,6 +42,9 @@ pub struct Settings {
     /// How often to ask the driver about the GPUs' health
     #[arg(long, env = "GPUAAS_GPU_CHECK_INTERVAL", default_value = "30s", value_parser = parse_duration)]
     pub gpu_check_interval: Duration,
+    /// Whether containers may be privileged, or have host namespaces, host devices or added capabilities
+    #[arg(long, env = "GPUAAS_ALLOW_PRIVILEGED", default_value = "false", action = clap::ArgAction::Set, value_parser = flag)]
+    allow_privileged: bool,
     /// error, warn, info or debug
     #[arg(long, env = "GPUAAS_LOG_LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
@@ -50,7 +53,15 @@ pub struct Settings {
 impl Settings {
     pub fn policy(&self) -> Policy {
         let data_roots = self.data_roots.iter().map(|root| root.to_path_buf()).collect();
-        Policy { adopt_users: self.adopt_users.clone(), data_roots }
+        Policy { adopt_users: self.adopt_users.clone(), data_roots, allow_privileged: self.allow_privileged }
+    }
+}
+
+fn flag(text: &str) -> Result<bool, &'static str> {
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" | "" => Ok(false),
+        _ => Err("expected true or false"),
     }
 }
 

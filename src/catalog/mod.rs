@@ -13,6 +13,7 @@ mod task;
 pub mod trust;
 pub mod users;
 pub mod values;
+pub mod workloads;
 
 use std::time::Duration;
 
@@ -37,6 +38,13 @@ macro_rules! each_task {
             $call::<services::WriteEnvFile>(),
             $call::<services::InstallServiceUnit>(),
             $call::<services::ServiceControl>(),
+            $call::<workloads::OciRuntimeStatus>(),
+            $call::<workloads::OciLaunch>(),
+            $call::<workloads::Control<workloads::Oci>>(),
+            $call::<workloads::Remove<workloads::Oci>>(),
+            $call::<workloads::ComposeLaunch>(),
+            $call::<workloads::Control<workloads::Compose>>(),
+            $call::<workloads::Remove<workloads::Compose>>(),
             $call::<node::HeartbeatCheck>(),
             $call::<node::Inventory>(),
             $call::<diagnosis::Doctor>(),

@@ -66,7 +66,7 @@ pub fn details(rows: impl IntoIterator<Item = (&'static str, String)>) -> String
 }
 
 pub fn yaml(value: &impl Serialize) -> String {
-    let options = serde_saphyr::ser_options! { prefer_block_scalars: false, compact_list_indent: false };
+    let options = serde_saphyr::ser_options! { folded_wrap_chars: usize::MAX, compact_list_indent: false };
     serde_saphyr::to_string_with_options(value, options).unwrap_or_default().trim_end().into()
 }
 

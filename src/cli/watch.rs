@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
 
 use super::Verdict;
 use super::output::{self, Format, indent};
@@ -110,8 +111,38 @@ pub fn render(report: &Report) -> String {
     );
     lines.extend(report.warnings.iter().map(|warning| format!("warning: {warning}")));
     lines.extend(report.truncated.then(|| "warning: the result was cut to fit 1 MiB".into()));
-    lines.extend((!report.output.is_null()).then(|| output::yaml(&report.output)));
+    lines.extend((!report.output.is_null()).then(|| output::yaml(&with_plain_logs(report.output.clone()))));
     lines.retain(|line| !line.is_empty());
     let task = if report.task_id.is_empty() { String::new() } else { format!("  [task {}]", report.task_id) };
     format!("{}: {}{task}\n{}", report.node, headline(report), indent(&lines.join("\n"))).trim_end().into()
+}
+
+/// Makes each log one text, which YAML prints as it is and not as a list of quoted lines.
+fn with_plain_logs(output: Value) -> Value {
+    let member = |(name, value): (String, Value)| match (name.as_str(), value.as_array()) {
+        ("lines" | "logs" | "log_tail", Some(lines)) if lines.iter().all(Value::is_string) => {
+            let log: String =
+                lines.iter().filter_map(Value::as_str).map(|line| printable(line) + "\n").collect();
+            (name, log.into())
+        }
+        _ => (name, with_plain_logs(value)),
+    };
+    match output {
+        Value::Object(members) => members.into_iter().map(member).collect(),
+        Value::Array(items) => items.into_iter().map(with_plain_logs).collect(),
+        scalar => scalar,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logs_are_shown_as_they_were_written() {
+        let (long, quoted) = ("word ".repeat(60) + "end", "a: \"b\" \u{1b}[0m");
+        let output = serde_json::json!({"services": [{"logs": [quoted, long]}], "reason": long});
+        let shown = render(&Report { output, ..Report::default() });
+        assert!(shown.contains(" a: \"b\" \u{fffd}[0m\n") && shown.matches(&long).count() == 2, "{shown}");
+    }
 }

@@ -70,6 +70,8 @@ pub async fn run(Options { location, address: mut addresses, config }: Options) 
     println!("Address       {}", profile.controller);
     println!("CA SHA-256    {}", hex::encode(certificate::fingerprint(&authority.certificate)?));
     println!("Admin config  {}", config.display());
-    println!("\nNext: start the controller, then run `gpuaas keygen` and `gpuaas tokens create`.");
+    println!(
+        "\nNext: start the controller, and copy the config to your own machine.\nRun `gpuaas keygen` there, so that the signing key is never on this one."
+    );
     Ok(())
 }

@@ -22,6 +22,7 @@ use crate::state::{Notes, State};
 pub struct Policy {
     pub adopt_users: Vec<Username>,
     pub data_roots: Vec<PathBuf>,
+    pub allow_privileged: bool,
 }
 
 pub struct Node {
@@ -33,7 +34,7 @@ pub struct Node {
     pub settings_file: PathBuf,
     pub credential_file: PathBuf,
     /// The types of the running tasks that bring tenant work, which the host may not show yet.
-    pub arriving: RefCell<Vec<Weak<&'static str>>>,
+    pub arriving: RefCell<Vec<Weak<str>>>,
     /// Whether the link is up.
     pub connected: Cell<bool>,
     /// The controller has stored a result.
@@ -42,8 +43,8 @@ pub struct Node {
 
 impl Node {
     /// Counts a task as arriving work for as long as the value is kept.
-    pub(super) fn expect_work(&self, task_type: &'static str) -> Rc<&'static str> {
-        let (token, mut arriving) = (Rc::new(task_type), self.arriving.borrow_mut());
+    pub(super) fn expect_work(&self, task_type: &str) -> Rc<str> {
+        let (token, mut arriving) = (Rc::from(task_type), self.arriving.borrow_mut());
         arriving.retain(|earlier| earlier.strong_count() > 0);
         arriving.push(Rc::downgrade(&token));
         token

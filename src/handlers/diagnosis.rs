@@ -7,12 +7,13 @@ use nix::sys::statvfs::statvfs;
 use super::{Context, Policy, Query};
 use crate::catalog::diagnosis::CheckStatus::{self, Problem, Warning};
 use crate::catalog::diagnosis::{Check, Diagnosis, Doctor, LogLines, Logs};
+use crate::catalog::workloads::Runtime;
 use crate::host::accounts::{self, Account};
 use crate::host::exec::{self, Command};
 use crate::host::installation::PACKAGE;
 use crate::host::key_files::KeyFiles;
 use crate::host::systemd::Systemd;
-use crate::host::{gpu, journal, machine, packages};
+use crate::host::{containers, gpu, journal, machine, packages};
 use crate::protocol::{Because, Failure, fail};
 
 const LEAST_FREE_MIB: u64 = 512;
@@ -85,6 +86,7 @@ pub async fn examine(policy: &Policy, state_folder: &Path) -> Vec<Check> {
         ),
         check("services", "systemd", systemd().await, Problem, "boot with systemd, and apt-get install dbus"),
         check("services", "journal", programs(&["journalctl"]), Problem, "apt-get install systemd"),
+        check("containers", "runtime", container_runtime(), Warning, "apt-get install docker.io, or podman"),
         check(
             "updates",
             "package",
@@ -211,4 +213,14 @@ async fn gpu_driver() -> Finding {
 
 fn kernel_log() -> Finding {
     gpu::xid::KernelLog::open().map(|_| "readable".into())
+}
+
+/// Does not connect, which would start a daemon that waits on its socket.
+fn container_runtime() -> Finding {
+    match Runtime::ALL.into_iter().find(|runtime| containers::program(*runtime).is_some()) {
+        Some(runtime) => {
+            Ok(format!("{runtime} is installed; workload.oci_runtime_status says what it can do"))
+        }
+        None => fail!(Unsupported, "neither Docker nor Podman is installed"),
+    }
 }

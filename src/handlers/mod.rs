@@ -1,5 +1,6 @@
 //! What each task changes on the host: observe, plan, apply, verify.
 
+mod census;
 mod context;
 pub mod diagnosis;
 mod lifecycle;
@@ -7,6 +8,7 @@ mod node;
 mod services;
 mod trust;
 mod users;
+pub mod workloads;
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -40,6 +42,11 @@ pub trait Handler: Task {
 
     /// Reads the host back, and settles the ledger.
     async fn verify(&self, cx: &Context) -> Result<Self::Output, Failure>;
+
+    /// Runs after a failure, timeout, cancel or third crash, even one that came before `reserve`.
+    async fn undo(&self, _cx: &Context) -> Result<(), Failure> {
+        Ok(())
+    }
 }
 
 /// A task that changes nothing.

@@ -1,8 +1,8 @@
-use super::{Context, Query};
+use super::{Context, Query, census};
 use crate::catalog::node::{HeartbeatCheck, Inventory, NodeInventory, Pulse};
 use crate::catalog::trust::KeyringEntry;
 use crate::host::isolated::Job;
-use crate::host::{gpu, machine};
+use crate::host::machine;
 use crate::protocol::Failure;
 
 impl Query for HeartbeatCheck {
@@ -18,9 +18,7 @@ impl Query for HeartbeatCheck {
 
 impl Query for Inventory {
     async fn answer(&self, cx: &Context) -> Result<NodeInventory, Failure> {
-        let survey = gpu::survey().await?;
-        let pool = cx.state().gpu_pool(&survey)?;
-        cx.state().atomically(|| cx.state().remember_gpus(&pool))?;
+        let pool = census::gpus(cx).await?;
         Ok(NodeInventory {
             agent_version: cx.node.version.into(),
             machine: machine::Describe.run().await?,

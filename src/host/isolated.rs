@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::exec::Command;
-use super::{gpu, homes, key_files, machine, processes, tree};
+use super::{containers, gpu, homes, key_files, machine, processes, tree};
 use crate::protocol::{Because, Failure, fail};
 
 pub const AGENT_PROGRAM: &str = "gpuaas-node-agent";
@@ -51,6 +51,7 @@ pub fn serve(name: &str) -> Result<(), Failure> {
         };
     }
     dispatch!(
+        containers::binds::Check,
         gpu::nvml::Ask,
         homes::Inspect,
         homes::Create,

@@ -2,6 +2,7 @@
 
 pub mod accounts;
 pub mod authorized_keys;
+pub mod containers;
 pub mod download;
 pub mod env_files;
 pub mod exec;

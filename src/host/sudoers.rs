@@ -58,7 +58,7 @@ pub async fn grant(user: &Username) -> Result<(), Failure> {
     let path = path(user);
     let action = format!("write {}", path.display());
     let staged = Staged::new(&path, content(user).as_bytes(), MODE).cannot(&action)?;
-    Command::new("visudo").args(["--check", "--file"]).arg(staged.path()).run().await?;
+    Command::new("visudo").args(["--check", "--file"]).arg(staged.path()).read().await?;
     staged.commit().cannot(action)
 }
 

@@ -7,6 +7,7 @@ pub mod gpus;
 mod journal;
 mod ledger;
 pub mod records;
+pub mod workloads;
 
 use std::path::Path;
 use std::time::Duration;

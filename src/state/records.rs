@@ -4,13 +4,15 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::workloads::Workload;
 use super::{Error, Record, State};
 use crate::catalog::services::RuntimeName;
 use crate::catalog::values::{AllocationId, Reason, Username};
 use crate::protocol::Keyring;
 
 /// The kinds that are a tenant's presence on the node.
-pub const TENANT_KINDS: &[&str] = &[ManagedUser::KIND, ManagedService::KIND, ManagedEnvFile::KIND];
+pub const TENANT_KINDS: &[&str] =
+    &[ManagedUser::KIND, ManagedService::KIND, ManagedEnvFile::KIND, Workload::KIND];
 
 impl Record for Keyring {
     const KIND: &str = "keyring";

@@ -12,7 +12,7 @@ const NEWER: &str = TestPackages::NEWER_VERSION;
 const SETTINGS: &str = "/etc/gpuaas/node-agent.env";
 
 /// Serves a package from the hub, and gives the parameters that install it.
-pub fn offer(fleet: &Fleet, deb: &Path, version: &str) -> Value {
+fn offer(fleet: &Fleet, deb: &Path, version: &str) -> Value {
     fleet.lab.copy_in("hub", deb, "/srv/www/agent.deb").unwrap();
     let sha256 = fleet.sh("hub", "sha256sum < /srv/www/agent.deb");
     json!({"package_url": "http://hub:8000/agent.deb", "package_sha256": sha256, "expected_version": version})
@@ -276,4 +276,36 @@ fn an_update_from_a_private_server_mends_dpkg_and_installs_a_runtime() {
     assert_eq!(fleet.run("node1", UPDATE, params).succeeded().changes[0], "install tiny-runtime");
     assert!(fleet.holds("node1", "test -e /usr/bin/nerdctl"));
     expect_version(&fleet, NEWER);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn containers_keep_their_ids_and_gpus_through_an_update() {
+    let fleet = Fleet::up("update-containers", 1);
+    fleet.lab.start_registries().unwrap();
+    fleet.lab.add_gpus("node1").unwrap();
+    let runtimes = ["docker", "podman"];
+    let launch = |runtime: &str| {
+        let params = json!({"name": runtime, "runtime": runtime, "image": "hub:5000/busybox", "command": ["sleep", "9999"], "gpus": 2});
+        fleet.run("node1", "workload.oci_launch", params).succeeded()
+    };
+    let running = || {
+        runtimes.map(|it| {
+            fleet.sh("node1", &format!("{it} inspect --format '{{{{.Id}}}} {{{{.State.Pid}}}}' {it}"))
+        })
+    };
+    let held = || fleet.sh("hub", "gpuaas gpus | cut -f 6 | grep workload | xargs");
+    for runtime in runtimes {
+        launch(runtime);
+    }
+    let before = (running(), held());
+    assert_eq!(before.1, "workload docker workload docker workload podman workload podman");
+
+    fleet.run("node1", UPDATE, offer(&fleet, &fleet.packages.newer_agent, NEWER)).succeeded();
+
+    for runtime in runtimes {
+        launch(runtime).unchanged();
+    }
+    assert_eq!((running(), held()), before);
+    fleet.run("node1", "node.reboot", json!({})).ended_as("busy", "workload docker, workload podman");
 }

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
-use super::tenant_work;
 use crate::catalog::lifecycle::{Drain, DrainState, Resume};
 use crate::catalog::values::{Line, Reason};
+use crate::handlers::census::tenant_work;
 use crate::handlers::{Context, Handler};
 use crate::host::progress;
 use crate::protocol::{Failure, fail};

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use super::tenant_work;
 use crate::base::time::show_duration;
 use crate::catalog::Task;
 use crate::catalog::lifecycle::{Reboot, Rebooted};
+use crate::handlers::census::tenant_work;
 use crate::handlers::{Context, Handler};
 use crate::host::systemd::Systemd;
 use crate::host::{machine, packages};

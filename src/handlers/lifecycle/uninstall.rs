@@ -8,6 +8,7 @@ use crate::host::installation;
 use crate::protocol::{Failure, fail};
 use crate::state::Record;
 use crate::state::records::{InstalledLines, KeptHome, TENANT_KINDS, Uninstalling};
+use crate::state::workloads::KeptVolumes;
 
 impl Handler for Uninstall {
     type Step = &'static str;
@@ -16,7 +17,7 @@ impl Handler for Uninstall {
         installation::require_packaged().await?;
         let held: Vec<_> = cx
             .state()
-            .holdings(&[TENANT_KINDS, &[KeptHome::KIND]].concat())?
+            .holdings(&[TENANT_KINDS, &[KeptHome::KIND, KeptVolumes::KIND]].concat())?
             .iter()
             .map(|it| format!("{} {}", it.kind, it.name))
             .collect();

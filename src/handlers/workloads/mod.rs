@@ -126,6 +126,19 @@ pub async fn reconcile(state: &State) -> Result<(), Failure> {
     Ok(())
 }
 
+/// The workloads that run. One whose runtime does not answer may well be running, so it counts.
+pub async fn running(state: &State) -> Result<Vec<String>, Failure> {
+    let describe = async |workload: Workload| {
+        let list = async { containers(&Engine::connect(workload.runtime).await?, &workload).await };
+        match timeout(RECONCILE_DEADLINE, list).await {
+            Ok(Ok(containers)) if containers.iter().all(Container::is_down) => None,
+            Ok(Ok(_)) => Some(format!("workload {}", workload.name)),
+            _ => Some(format!("workload {}, if {} still has it", workload.name, workload.runtime)),
+        }
+    };
+    Ok(join_all(state.all()?.into_iter().map(describe)).await.into_iter().flatten().collect())
+}
+
 async fn check_binds(binds: &[Bind], policy: &Policy) -> Result<(), Failure> {
     for Bind { source, .. } in binds {
         binds::Check(Confined::new(source, &policy.data_roots)?).run().await?;

@@ -15,7 +15,7 @@ const SUITE: &str = "trixie";
 const PACKAGES: &str = "systemd systemd-sysv dbus dbus-user-session udev libpam-systemd \
     sudo openssh-server openssh-client libnss-extrausers cron iproute2 procps ca-certificates \
     curl python3 busybox-static tmux \
-    docker.io docker-cli docker-compose docker-registry podman crun iptables nftables";
+    docker.io docker-cli docker-compose docker-registry podman aardvark-dns crun iptables nftables";
 const CUSTOMIZE: &str = include_str!("scripts/customize.sh");
 
 /// The host's apt settings that decide whether its mirror can be used.

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::users::{DesiredState, user_revocation};
-use super::values::{AbsolutePath, AllocationId, Line, Secret, Text, Username, word, yes};
+use super::values::{AbsolutePath, AllocationId, Line, Secret, Text, Username, VariableName, word, yes};
 use super::{Effect, Precedence, Resource, Task};
 
 word!(
@@ -15,7 +15,6 @@ word!(
     "^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$",
     "1 to 64 letters, digits, `_`, `.` and `-`, starting with a letter or digit"
 );
-word!(VariableName, "^[A-Za-z_][A-Za-z0-9_]{0,255}$", "letters, digits and `_`, not starting with a digit");
 
 /// The kernel starts no program with a longer argument or variable.
 const STRING_BYTES: usize = 128 << 10;

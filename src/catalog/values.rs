@@ -69,6 +69,8 @@ word!(
     "1 to 32 lower-case letters, digits, `_` and `-`, starting with a letter or `_`"
 );
 
+word!(VariableName, "^[A-Za-z_][A-Za-z0-9_]{0,255}$", "letters, digits and `_`, not starting with a digit");
+
 /// A uid or gid clear of the system's, of systemd's dynamic users and of `nobody`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "i64")]

@@ -12,6 +12,13 @@ pub struct Fleet {
     pub packages: TestPackages,
 }
 
+/// The parameters, with `changes` over them.
+pub fn with(params: &Value, changes: Value) -> Value {
+    let mut params = params.clone();
+    params.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    params
+}
+
 /// What `gpuaas run -o json` prints for one node.
 #[derive(Debug, Deserialize)]
 pub struct Report {

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use xtask::deb::{Package, Product, TestPackages, VERSION};
 
-use crate::support::{Fleet, Report};
+use crate::support::{Fleet, Report, with};
 
 const UPDATE: &str = "node.self_update";
 const NEWER: &str = TestPackages::NEWER_VERSION;
@@ -32,11 +32,6 @@ fn scripted(folder: &Path, script: &str) -> Package {
     let path = folder.join(uuid::Uuid::new_v4().to_string());
     std::fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
     Package::new(Product::Agent, path)
-}
-
-fn with(mut params: Value, changes: Value) -> Value {
-    params.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    params
 }
 
 /// The version runs, answers and is cleanly installed, and the updater has gone.
@@ -78,7 +73,7 @@ fn an_update_is_reported_by_the_new_version_and_disturbs_nothing() {
     let package = newer(&fleet).file(SETTINGS, "# a new default\n").prelude("preinst", gate);
     let token = "AB".repeat(32);
     let params = with(
-        offer_variant(&fleet, package),
+        &offer_variant(&fleet, package),
         json!({"task_signing_pubkeys": keys.replace('\n', ","), "enrollment_token": token}),
     );
 
@@ -119,7 +114,7 @@ fn an_update_is_reported_by_the_new_version_and_disturbs_nothing() {
 
     let older = offer(&fleet, &Product::Agent.package_in(&fleet.packages.folder).unwrap(), VERSION);
     fleet.run("node1", UPDATE, older.clone()).ended_as("policy", "allow_downgrade").unchanged();
-    fleet.run("node1", UPDATE, with(older, json!({"allow_downgrade": true}))).succeeded();
+    fleet.run("node1", UPDATE, with(&older, json!({"allow_downgrade": true}))).succeeded();
     expect_version(&fleet, VERSION);
 }
 
@@ -153,7 +148,7 @@ fn a_package_that_does_not_come_up_is_rolled_back() {
     ] {
         let extra = json!({"reconnect_timeout_seconds": patience, "task_signing_pubkeys": stranger});
         let report = fleet
-            .run("node1", UPDATE, with(offer_variant(&fleet, package), extra))
+            .run("node1", UPDATE, with(&offer_variant(&fleet, package), extra))
             .ended_as("rolled_back", cause)
             .unchanged();
         assert!(report.output["log_tail"].to_string().contains(in_log), "{report:#?}");
@@ -217,7 +212,7 @@ fn a_wrong_package_changes_nothing() {
         ),
     ] {
         let report = fleet
-            .run("node1", UPDATE, with(offer_variant(&fleet, package), changes))
+            .run("node1", UPDATE, with(&offer_variant(&fleet, package), changes))
             .ended_as(error, cause)
             .unchanged();
         assert_eq!(report.status, "rejected");
@@ -256,7 +251,7 @@ fn an_update_from_a_private_server_mends_dpkg_and_installs_a_runtime() {
         sed -i '/^Package: gpuaas-node-agent$/,/^$/s/ok installed/ok half-configured/' /var/lib/dpkg/status",
     );
     let mut params = with(
-        params,
+        &params,
         json!({"package_url": "https://hub:8443/agent.deb", "container_runtime_package": "no-such-runtime"}),
     );
 

@@ -20,14 +20,11 @@ enum result {
     NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
-    TIMEOUT = 10,
     GPU_IS_LOST = 15,
     LIB_RM_VERSION_MISMATCH = 18,
-    MEMORY = 20,
     ARGUMENT_VERSION_MISMATCH = 25,
 };
 enum { ERROR_TYPE_UNCORRECTED = 1, VALUE_TYPE_UNSIGNED_INT = 1, FIELD_REMAP_PENDING = 144, FIELD_REMAP_FAILURE = 145 };
-enum { EVENT_SINGLE_BIT_ECC = 1, EVENT_DOUBLE_BIT_ECC = 2, EVENT_XID = 8, SUPPORTED_EVENTS = 1 | 2 | 8 };
 
 struct pci_info {
     char legacy_bus_id[16];
@@ -44,20 +41,11 @@ struct field_value {
     int type, result;
     union { unsigned as_unsigned; double as_double; } value;
 };
-struct event {
-    struct gpu *gpu;
-    unsigned long long type, data;
-    unsigned gpu_instance, compute_instance;
-};
 
 /* What the handles point to. */
 struct gpu {
     unsigned index, minor, domain, bus;
     char address[16], uuid[48];
-};
-struct event_set {
-    long offset;
-    unsigned long long registered[MOST_GPUS];
 };
 
 static struct gpu gpus[MOST_GPUS];
@@ -206,69 +194,5 @@ int nvmlDeviceGetFieldValues(struct gpu *gpu, int count, struct field_value *fie
         field->result = name && setting(gpu, "no-ecc") < 0 ? SUCCESS : NOT_SUPPORTED;
         field->value.as_unsigned = name && setting(gpu, name) >= 0;
     }
-    return SUCCESS;
-}
-
-int nvmlDeviceGetSupportedEventTypes(struct gpu *gpu, unsigned long long *types) {
-    CHECK(gpu);
-    *types = SUPPORTED_EVENTS;
-    return SUCCESS;
-}
-
-/* A set hears only what happens after it is made. */
-int nvmlEventSetCreate(struct event_set **set) {
-    if (!clients) return UNINITIALIZED;
-    if (!(*set = calloc(1, sizeof **set))) return MEMORY;
-    struct stat log;
-    if (!stat(ROOT "/xids", &log)) (*set)->offset = log.st_size;
-    return SUCCESS;
-}
-
-int nvmlDeviceRegisterEvents(struct gpu *gpu, unsigned long long types, struct event_set *set) {
-    CHECK(gpu);
-    if (types & ~(unsigned long long)SUPPORTED_EVENTS) return NOT_SUPPORTED;
-    set->registered[gpu->index] |= types;
-    /* Tells a test that an Xid appended from now on will be heard. */
-    char path[256];
-    snprintf(path, sizeof path, ROOT "/pci/%s/watched", gpu->address);
-    FILE *sign = fopen(path, "w");
-    if (sign) {
-        fprintf(sign, "%d\n", getpid());
-        fclose(sign);
-    }
-    return SUCCESS;
-}
-
-/* Takes the next whole line of `ADDRESS XID` for a GPU that is registered. */
-static int next_xid(struct event_set *set, struct event *event) {
-    FILE *log = fopen(ROOT "/xids", "r");
-    if (!log) return 0;
-    fseek(log, set->offset, SEEK_SET);
-    char line[128], address[16];
-    unsigned long long xid;
-    int found = 0;
-    while (!found && fgets(line, sizeof line, log) && strchr(line, '\n')) {
-        set->offset = ftell(log);
-        if (sscanf(line, "%15s %llu", address, &xid) != 2) continue;
-        for (unsigned index = 0; index < gpu_count; index++) {
-            if (strcmp(gpus[index].address, address) || !(set->registered[index] & EVENT_XID)) continue;
-            *event = (struct event){ &gpus[index], EVENT_XID, xid, ~0u, ~0u };
-            found = 1;
-        }
-    }
-    fclose(log);
-    return found;
-}
-
-int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned timeout_ms) {
-    for (unsigned long long waited_ms = 0; !next_xid(set, event); waited_ms += 20) {
-        if (waited_ms >= timeout_ms) return TIMEOUT;
-        usleep(20000);
-    }
-    return SUCCESS;
-}
-
-int nvmlEventSetFree(struct event_set *set) {
-    free(set);
     return SUCCESS;
 }

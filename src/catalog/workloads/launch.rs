@@ -7,10 +7,10 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Capability, Image, Port, ProjectFile, Runtime, Size, UrlPath, Variable, WorkloadName};
+use super::values::{Capability, Image, Port, ProjectFile, Runtime, Size, UrlPath, WorkloadName};
 use super::{OciStatus, ProjectStatus, existence, resource, run_state};
 use crate::catalog::gpu::Gpus;
-use crate::catalog::values::{AbsolutePath, AllocationId, Line, Secret, Text};
+use crate::catalog::values::{AbsolutePath, AllocationId, Line, Secret, Text, VariableName};
 use crate::catalog::{Effect, Precedence, Resource, Task};
 
 /// Under NVIDIA's own runtime this variable attaches GPUs, and CUDA images set it to `all`.
@@ -35,10 +35,10 @@ pub struct OciLaunch {
     pub entrypoint: Option<Vec<Text>>,
     /// Environment variables.
     #[serde(default)]
-    pub env: BTreeMap<Variable, Text>,
+    pub env: BTreeMap<VariableName, Text>,
     /// Environment variables that travel sealed, and are masked in the logs that tasks return.
     #[serde(default)]
-    pub secret_env: BTreeMap<Variable, Secret>,
+    pub secret_env: BTreeMap<VariableName, Secret>,
     /// A count, `all`, or a list of UUIDs, indexes or PCI addresses. Default none.
     #[serde(default)]
     pub gpus: Gpus,
@@ -206,10 +206,10 @@ pub struct ComposeLaunch {
     pub compose: Text,
     /// Values for `${NAME}` in the file. They are also the project's `.env`.
     #[serde(default)]
-    pub env: BTreeMap<Variable, Text>,
+    pub env: BTreeMap<VariableName, Text>,
     /// The same, but they travel sealed, and are masked in the logs that tasks return.
     #[serde(default)]
-    pub secret_env: BTreeMap<Variable, Secret>,
+    pub secret_env: BTreeMap<VariableName, Secret>,
     /// Files beside the Compose file, by relative path. Services mount them read-only.
     #[serde(default)]
     pub files: BTreeMap<ProjectFile, Text>,
@@ -257,14 +257,17 @@ impl Task for ComposeLaunch {
 
 /// Plain and secret variables together.
 pub fn variables<'a>(
-    env: &'a BTreeMap<Variable, Text>,
-    secret_env: &'a BTreeMap<Variable, Secret>,
+    env: &'a BTreeMap<VariableName, Text>,
+    secret_env: &'a BTreeMap<VariableName, Secret>,
 ) -> impl Iterator<Item = (&'a str, &'a str)> {
     let plain = env.iter().map(|(name, value)| (&**name, &*value.0));
     plain.chain(secret_env.iter().map(|(name, value)| (&**name, value.expose())))
 }
 
-fn check_env(env: &BTreeMap<Variable, Text>, secret_env: &BTreeMap<Variable, Secret>) -> Result<(), String> {
+fn check_env(
+    env: &BTreeMap<VariableName, Text>,
+    secret_env: &BTreeMap<VariableName, Secret>,
+) -> Result<(), String> {
     if let Some(name) = secret_env.keys().find(|name| env.contains_key(name)) {
         return Err(format!("secret_env.{name}: it is in env too"));
     }

@@ -17,7 +17,6 @@ word!(
     "^[a-z0-9][a-z0-9_-]{1,62}$",
     "2 to 63 lower-case letters, digits, `_` and `-`, starting with a letter or digit"
 );
-word!(Variable, "^[A-Za-z_][A-Za-z0-9_]{0,255}$", "letters, digits and `_`, not starting with a digit");
 word!(Capability, "^[A-Za-z_]{3,32}$", "the name of a capability, such as SYS_NICE");
 word!(UrlPath, "^/[!-~]{0,1023}$", "a path that starts with `/` and has no spaces");
 word!(

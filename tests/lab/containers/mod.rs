@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use xtask::Checked;
 use xtask::lab::{REGISTRY_PASSWORD, REGISTRY_USER, STAND_INS};
 
-use crate::support::{Fleet, Report};
+use crate::support::{Fleet, Report, with};
 
 const OPEN_IMAGE: &str = "hub:5000/server:1";
 const PRIVATE_IMAGE: &str = "hub:5001/team/server:1";
@@ -115,12 +115,6 @@ impl Node {
             }
         }
     }
-}
-
-fn with(params: &Value, changes: Value) -> Value {
-    let mut params = params.clone();
-    params.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    params
 }
 
 fn login() -> Value {

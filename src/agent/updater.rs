@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep};
 use super::identity::{Enrollment, Identity, Stored};
 use crate::base::file;
 use crate::base::time::Micros;
+use crate::host::containers::compose;
 use crate::host::installation::{
     self, PACKAGE, PROGRAM, Phase, UNIT, UPDATE_LOG, UPDATER, Update, UpdateFolder,
 };
@@ -161,7 +162,8 @@ async fn restore(folder: &UpdateFolder, update: &Update, cause: &str) -> Result<
 }
 
 async fn uninstall(state_folder: &Path) -> Result<(), Failure> {
-    let _ = fs::remove_dir(env_files::FOLDER);
+    // These stay if a forced uninstall has left something in them.
+    let _ = [env_files::FOLDER, compose::files::INSTALLED].map(fs::remove_dir);
     let _ = packages::dpkg(&["--configure", "--pending"]).await;
     packages::dpkg(&["--purge", PACKAGE]).await?;
     // The package stops it too, unless the host's policy forbids that.

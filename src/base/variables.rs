@@ -7,7 +7,7 @@ use super::text;
 /// Names come back in upper case. The last of a name wins, as in a shell.
 pub fn parse(content: &str) -> Result<BTreeMap<String, String>, String> {
     let mut values = BTreeMap::new();
-    for (number, line) in (1..).zip(content.lines().map(text::trim)) {
+    for (number, line) in (1..).zip(lines(content).map(text::trim)) {
         if line.is_empty() || line.starts_with(['#', ';']) {
             continue;
         }
@@ -26,8 +26,13 @@ pub fn parse(content: &str) -> Result<BTreeMap<String, String>, String> {
 
 /// The content with one variable set, and every other line kept.
 pub fn with(content: &str, name: &str, value: &str) -> String {
-    let others = content.lines().filter(|line| split(line).is_none_or(|(other, _)| other != name));
+    let others = lines(content).filter(|line| split(line).is_none_or(|(other, _)| other != name));
     others.map(|line| format!("{line}\n")).chain([format!("{name}={value}\n")]).collect()
+}
+
+/// A lone carriage return ends a line too, or the whole file would be one value, token and all.
+fn lines(content: &str) -> impl Iterator<Item = &str> {
+    content.lines().flat_map(|line| line.split('\r'))
 }
 
 fn split(line: &str) -> Option<(String, &str)> {
@@ -42,7 +47,9 @@ mod tests {
 
     #[test]
     fn a_file_is_read_as_people_write_it() {
-        for line in ["A=b c", " export a = \"b c\" # why\r", "A='b c'", "A=x\n; note\n\nA=b c  # why"] {
+        for line in
+            ["A=b c", " export a = \"b c\" # why\r", "A='b c'", "A=x\rA=b c\r", "A=x\n; note\n\nA=b c  # why"]
+        {
             assert_eq!(parse(line).unwrap(), [("A".into(), "b c".into())].into(), "{line}");
         }
         assert_eq!(parse("A=1\noops").unwrap_err(), "line 2: expected NAME=VALUE");

@@ -112,7 +112,7 @@ fn uninstalling_reports_first_and_leaves_nothing() {
     fleet
         .run("node1", "runtime.write_env_file", json!({"name": "app", "desired_state": "absent"}))
         .succeeded();
-    fleet.sh("node1", "mkdir /opt/keep; touch /opt/keep/key");
+    fleet.sh("node1", "mkdir /opt/keep /var/lib/gpuaas/workloads; touch /opt/keep/key");
 
     let removed = fleet
         .run("node1", "node.uninstall", json!({"install_root": "/opt/keep", "key_path": "/opt/keep/key"}))

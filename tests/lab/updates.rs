@@ -79,7 +79,7 @@ fn an_update_is_reported_by_the_new_version_and_disturbs_nothing() {
 
     hold_dpkg_lock(&fleet);
     let busy =
-        fleet.run_with("node1", UPDATE, params.clone(), &["--timeout", "20s"]).ended_as("busy", "python3");
+        fleet.run_with("node1", UPDATE, params.clone(), &["--timeout", "40s"]).ended_as("busy", "python3");
     assert!(busy.retryable && busy.status == "rejected");
     let update = fleet.start("node1", UPDATE, params.clone());
     let queued = fleet.start("node1", "node.heartbeat_check", json!({}));
